@@ -1,0 +1,40 @@
+// The CPU's AES implementations, behind one function table.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "aes/counter.h"
+
+namespace falkor::aes {
+
+// AES-256-CTR streams: `count` keys of 32 bytes, and as many IVs of 16.
+struct Streams {
+  const uint8_t* keys;
+  const uint8_t* ivs;
+  size_t count;
+
+  [[nodiscard]] Streams slice(size_t begin, size_t end) const {
+    return {keys + (begin * kKeyBytes), ivs + (begin * kBlockBytes), end - begin};
+  }
+};
+
+// No back end branches on a key or indexes memory by one.
+struct Backend {
+  const char* name;
+  bool (*runs_here)();
+  size_t vector_bits;  // the widest registers that it asks of the CPU
+
+  // Adds `n` words of every stream, from its block `first_block` on, to `words`, mod 2^64.
+  void (*add_streams)(Streams streams, uint64_t first_block, uint64_t* words, size_t n);
+};
+
+extern const Backend kVaes512, kVaes256, kAesNi, kArmV8, kPortable;
+
+// Those that this CPU can run, fastest first.
+std::vector<const Backend*> usable_backends();
+
+// The fastest, or the one that FALKOR_AES_BACKEND names. Throws if that one cannot run here.
+const Backend& backend();
+
+}  // namespace falkor::aes

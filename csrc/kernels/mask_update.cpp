@@ -1,0 +1,48 @@
+#include "kernels/mask_update.h"
+
+#include "kernels/mask_sum.h"
+#include "kernels/parallel.h"
+
+namespace falkor::kernels {
+namespace {
+
+// Returns whether all fit. `numbers` may be `words`.
+template <class Number>
+bool encode(Encoder encoder, const Number* numbers, size_t count, uint64_t* words) {
+  uint64_t misfits = 0;
+  for (size_t i = 0; i < count; ++i) {
+    auto [word, fits] = encoder(numbers[i]);  // GCC 12 will not vectorise it if const
+    words[i] = word;
+    misfits += fits ? 0 : 1;
+  }
+  return misfits == 0;
+}
+
+}  // namespace
+
+// Each tile is encoded, checked and masked while it is in the cache, so memory sees it once.
+void mask_update(Cpu cpu, const MaskUpdate& job) {
+  const aes::Backend& backend = aes::backend();
+  const size_t n = payload_words(job.segments);
+  Trailer trailer{job.encoder.weight(), 1, {}};
+
+  for_each_tile(cpu, n, kTileWords, [&](size_t begin, size_t end) {
+    for_each_piece(job.segments, begin, end, [&](const Segment& s, size_t first, size_t count) {
+      const bool fits = with_numbers(s, [&](const auto* numbers) {
+        return vectorised(backend, [&] {
+          return encode(job.encoder, numbers + first, count, job.words + s.position + first);
+        });
+      });
+      if (!fits) __atomic_store_n(job.refused + (&s - job.segments.data()), 1, __ATOMIC_RELAXED);
+    });
+    trailer.checksums.add_atomically(fold_tile(backend, {job.words + begin, end - begin}, begin));
+    backend.add_streams(job.masks, begin / 2, job.words + begin, end - begin);
+  });
+
+  trailer.checksums.add(trailer.weight, n);
+  trailer.checksums.add(trailer.count, n + 1);
+  store(job.words + n, trailer);
+  mask_sum(cpu, {job.masks, n, {job.words + n, kTrailerWords}, Write::kAddToOutput});
+}
+
+}  // namespace falkor::kernels

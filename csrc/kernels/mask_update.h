@@ -1,0 +1,20 @@
+// A client's whole upload: its encoded update and trailer, plus one mask for each server.
+#pragma once
+
+#include "kernels/fixed_point.h"
+
+namespace falkor::kernels {
+
+// A segment of 8-byte numbers may lie in its own place in `words`, and is then encoded there.
+struct MaskUpdate {
+  Segments segments;
+  Encoder encoder;
+  aes::Streams masks;
+  uint64_t* words;    // the payload, then the trailer
+  uint32_t* refused;  // a flag for each segment, set if a number in it does not fit; starts at 0
+};
+
+void mask_update(Cpu cpu, const MaskUpdate& job);
+void mask_update(Gpu gpu, const MaskUpdate& job);
+
+}  // namespace falkor::kernels

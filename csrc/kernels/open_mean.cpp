@@ -1,0 +1,64 @@
+#include "kernels/open_mean.h"
+
+#include "kernels/fixed_point.h"
+#include "kernels/parallel.h"
+
+namespace falkor::kernels {
+namespace {
+
+constexpr size_t kSumWords = 2048;  // small enough for L1
+
+void add_parts(const OpenMean& job, size_t begin, Span<uint64_t> sum) {
+  std::fill(sum.begin(), sum.end(), 0);
+  for (const uint64_t* part : job.parts) {
+    for (size_t i = 0; i < sum.size; ++i) sum.data[i] += part[begin + i];
+  }
+}
+
+template <class Float>
+void decode_floats(Span<const uint64_t> sums, double divisor, Float* means) {
+  for (size_t i = 0; i < sums.size; ++i) {
+    means[i] = static_cast<Float>(word_to_double(sums.data[i]) / divisor);
+  }
+}
+
+void decode(Span<const uint64_t> sums, int64_t weight, double divisor, const Segment& mean,
+            size_t first) {
+  if (mean.format == Format::kFloat64) {
+    decode_floats(sums, divisor, static_cast<double*>(mean.data) + first);
+  } else if (mean.format == Format::kFloat32) {
+    decode_floats(sums, divisor, static_cast<float*>(mean.data) + first);
+  } else {
+    int64_t* out = static_cast<int64_t*>(mean.data) + first;
+    for (const uint64_t sum : sums) *out++ = divide_rounded(static_cast<int64_t>(sum), weight);
+  }
+}
+
+}  // namespace
+
+Opened open_mean(Cpu cpu, const OpenMean& job) {
+  const aes::Backend& backend = aes::backend();
+  const size_t n = payload_words(job.means);
+  uint64_t trailer_words[kTrailerWords];
+  add_parts(job, n, {trailer_words, kTrailerWords});
+  const auto trailer = bit_cast<Trailer>(trailer_words);
+  const auto weight = static_cast<int64_t>(trailer.weight);
+  const double divisor = std::ldexp(static_cast<double>(weight), job.fraction_bits);
+
+  Checksums found = fold_tile(backend, {trailer_words, kCheckedTrailerWords}, n);
+  for_each_tile(at_most(cpu, n / kTileWords), n, kSumWords, [&](size_t begin, size_t end) {
+    uint64_t sums[kSumWords];
+    vectorised(backend, [&] {
+      add_parts(job, begin, {sums, end - begin});
+      if (weight <= 0) return;
+      for_each_piece(job.means, begin, end, [&](const Segment& s, size_t first, size_t count) {
+        decode({sums + (s.position + first - begin), count}, weight, divisor, s, first);
+      });
+    });
+    found.add_atomically(fold_tile(backend, {sums, end - begin}, begin));
+  });
+  return {weight, static_cast<int64_t>(trailer.count),
+          found.plain == trailer.checksums.plain && found.weighted == trailer.checksums.weighted};
+}
+
+}  // namespace falkor::kernels

@@ -1,0 +1,26 @@
+// Gives the schemas in falkor_torch/ops their CPU kernels.
+#include "ops/cpu_scope.h"
+#include "ops/masks.h"
+#include "ops/open_mean.h"
+
+namespace falkor::ops {
+namespace {
+
+// The back end in use, and all that this CPU can run.
+std::tuple<std::string, std::vector<std::string>> aes_backends() {
+  std::vector<std::string> usable;
+  for (const aes::Backend* backend : aes::usable_backends()) usable.emplace_back(backend->name);
+  return {aes::backend().name, usable};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(falkor, library) { library.def("aes_backends", aes_backends); }
+
+TORCH_LIBRARY_IMPL(falkor, CPU, library) {
+  register_masks<CpuScope>(library);
+  register_payload<CpuScope>(library);
+  library.impl("open_mean", open_mean<CpuScope>);
+}
+
+}  // namespace falkor::ops

@@ -1,0 +1,44 @@
+// falkor::open_mean, on the CPU.
+#pragma once
+
+#include "kernels/open_mean.h"
+#include "ops/payload.h"
+
+namespace falkor::ops {
+
+// The type that the kernel decodes into, for a mean that torch then narrows.
+inline at::ScalarType decoded_type(const at::Tensor& mean) {
+  if (!mean.is_floating_point()) return at::kLong;
+  return mean.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+template <class Scope>
+std::tuple<int64_t, int64_t, bool> open_mean(at::TensorList parts, at::TensorList means,
+                                             int64_t fraction_bits) {
+  kernels::OpenMean job{{}, {}, static_cast<int>(fraction_bits)};
+  std::vector<at::Tensor> decoded;
+  for (const at::Tensor& tensor : means) {
+    const at::Tensor mean = with_huge_pages(as_real(tensor));
+    TORCH_CHECK_VALUE(mean.is_contiguous(), "means must be contiguous");
+    const at::ScalarType type = decoded_type(mean);
+    decoded.push_back(type == mean.scalar_type()
+                          ? mean
+                          : with_huge_pages(at::empty(mean.sizes(), mean.options().dtype(type))));
+    job.means.push_back({decoded.back().mutable_data_ptr(), format_of(type).value(),
+                         kernels::payload_words(job.means), static_cast<size_t>(mean.numel())});
+  }
+  for (const at::Tensor& part : parts) {
+    const auto words = read_words(part);
+    TORCH_CHECK_VALUE(words.size == kernels::payload_words(job.means) + kernels::kTrailerWords,
+                      "each part must have a word for every number of the means, and a trailer");
+    job.parts.push_back(words.data);
+  }
+  const kernels::Opened opened = kernels::open_mean(Scope(at::kCPU).where(), job);
+  for (size_t i = 0; i < means.size(); ++i) {
+    const at::Tensor mean = as_real(means[i]);
+    if (decoded[i].scalar_type() != mean.scalar_type()) mean.copy_(decoded[i]);
+  }
+  return {opened.weight, opened.count, opened.intact};
+}
+
+}  // namespace falkor::ops

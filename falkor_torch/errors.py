@@ -1,0 +1,53 @@
+"""The errors of falkor_torch. Each says what went wrong and what to do, and none shows a key."""
+
+import operator
+from typing import SupportsIndex
+
+
+class FalkorError(Exception):
+    """The base of all our errors."""
+
+
+class ArgumentError(FalkorError, ValueError):
+    """The caller passed something that cannot be used."""
+
+
+class EncodingError(FalkorError, ValueError):
+    """The caller's update does not fit the job."""
+
+
+class ProtocolError(FalkorError):
+    """A message was malformed or refused, or a round was aborted."""
+
+
+class IntegrityError(FalkorError):
+    """The opened sum failed its check."""
+
+
+class StoreError(FalkorError):
+    """A server's store cannot be read or written."""
+
+
+class BuildError(FalkorError):
+    """The native library cannot be compiled or loaded."""
+
+
+def checked_integer(
+    name: str, value: SupportsIndex, low: int, high: int, error: type[FalkorError] = ArgumentError
+) -> int:
+    """Return `value` as an int, if it is an integer from `low` to `high`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise error(f"{name} must be an integer, not {type(value).__name__}") from None
+    if not low <= number <= high:
+        raise error(f"{name} must be from {low:,} to {high:,}, not {number:,}")
+    return number
+
+
+def check_type(name: str, value: object, expected: type) -> None:
+    """Refuse a value of another type without showing it, as it may be a secret."""
+    if not isinstance(value, expected):
+        raise ArgumentError(
+            f"{name} must be of type {expected.__name__}, not {type(value).__name__}"
+        )

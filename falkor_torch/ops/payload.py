@@ -1,0 +1,57 @@
+"""Single passes over a masked vector: a word for each number of an update, then a trailer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from falkor_torch.ops.registry import define
+
+TRAILER_WORDS = 4  # the weight, the constant 1, and two checksums
+
+_mask_update = define(
+    "mask_update(Tensor[] update, Tensor keys, Tensor ivs, int weight, int fraction_bits,"
+    " int limit) -> (Tensor, Tensor)"
+)
+_fold = define("fold(Tensor words, Tensor(a!)? total) -> Tensor")
+_open_mean = define(
+    "open_mean(Tensor[] parts, Tensor(a!)[] means, int fraction_bits) -> (int, int, bool)"
+)
+
+
+class Opened(NamedTuple):
+    """What the trailer of an unmasked sum says, and whether the checksums hold."""
+
+    weight: int
+    clients: int
+    intact: bool
+
+
+def mask_update(
+    update: Sequence[Tensor],
+    masks: tuple[Tensor, Tensor],
+    *,
+    weight: int,
+    fraction_bits: int,
+    limit: int,
+) -> tuple[Tensor, list[int]]:
+    """Encode and mask tensors on the device of `masks`, which are keys and IVs.
+
+    Returns:
+        The words, and for each tensor whether one of its words is beyond `limit` or not a number.
+    """
+    with torch.no_grad():
+        words, refused = _mask_update(update, *masks, weight, fraction_bits, limit)
+    return words, refused.tolist()
+
+
+def fold(words: Tensor, total: Tensor | None = None) -> tuple[int, int]:
+    """Return two checksums of `words`, and in the same pass add the words to `total`."""
+    plain, weighted = _fold(words, total).tolist()
+    return plain, weighted
+
+
+def open_mean(parts: Sequence[Tensor], means: Sequence[Tensor], fraction_bits: int) -> Opened:
+    """Add up `parts`, and write the sum divided by its weight to `means`. All are on the CPU."""
+    return Opened(*_open_mean(parts, means, fraction_bits))

@@ -1,0 +1,68 @@
+"""Declares ops at import, and loads a device's library when one is first called on it.
+
+Each op starts with a catch-all kernel that loads the library, whose own kernels then outrank it.
+So `torch.ops.falkor` and `torch.compile` work before anything is compiled, and later calls pay
+nothing for it.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from falkor_torch import _native
+from falkor_torch.errors import ArgumentError
+
+Device: TypeAlias = torch.device | str
+
+_library = torch.library.Library("falkor", "FRAGMENT")
+_RECIPES = {"CPU": _native.CPU, "CUDA": _native.CUDA}
+
+
+def define(schema: str, fake: Callable[..., object] | None = None) -> Callable[..., Any]:
+    """Declare an op, and return a way to call it that raises our own errors."""
+    name = _library.define(schema)
+    op = getattr(torch.ops.falkor, name).default
+
+    def load_and_retry(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
+        backend = keys.highestPriorityTypeId().name
+        if backend not in _RECIPES:
+            raise ArgumentError(f"{name} takes dense CPU or CUDA tensors, not {backend} ones")
+        _native.load(_RECIPES[backend])
+        return op.redispatch(keys, *args, **kwargs)
+
+    def call(*args: object, **kwargs: object) -> object:
+        try:
+            return op(*args, **kwargs)
+        except ValueError as error:
+            raise ArgumentError(str(error)) from None
+
+    _library.impl(name, load_and_retry, "CompositeExplicitAutograd", with_keyset=True)
+    if fake is not None:
+        torch.library.register_fake(op, fake, lib=_library)
+    return call
+
+
+def aes_backends() -> tuple[str, list[str]]:
+    """Return the CPU's AES back end in use, and all that it can run, fastest first."""
+    _native.load(_native.CPU)
+    try:
+        in_use, usable = torch.ops.falkor.aes_backends()
+    except ValueError as error:
+        raise ArgumentError(str(error)) from None
+    return in_use, usable
+
+
+def checked_device(device: Device) -> torch.device:
+    """Return `device`, if the kernels can run on it."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"device must be 'cpu' or 'cuda': {error}") from None
+    if device.type not in {"cpu", "cuda"}:
+        raise ArgumentError(f"device must be 'cpu' or 'cuda', not '{device}'")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ArgumentError(
+            f"device '{device}' does not exist: torch sees {torch.cuda.device_count()} GPUs"
+        )
+    return device

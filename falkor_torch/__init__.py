@@ -1,0 +1,80 @@
+"""Secure aggregation for federated learning in PyTorch, on fast AES kernels."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from falkor_torch.errors import (
+    ArgumentError,
+    BuildError,
+    EncodingError,
+    FalkorError,
+    IntegrityError,
+    ProtocolError,
+    StoreError,
+)
+from falkor_torch.ops import derive_keys, mask_sum
+
+if TYPE_CHECKING:
+    from falkor_torch.aggregation import (
+        Client,
+        Cohort,
+        Enrolment,
+        Funnel,
+        Job,
+        LocalFederation,
+        MaskedSum,
+        Result,
+        Round,
+        Server,
+        Share,
+        Upload,
+        reconstruct,
+    )
+    from falkor_torch.crypto import Identity, PublicIdentity
+    from falkor_torch.encoding import Encoding
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "BuildError",
+    "Client",
+    "Cohort",
+    "Encoding",
+    "EncodingError",
+    "Enrolment",
+    "FalkorError",
+    "Funnel",
+    "Identity",
+    "IntegrityError",
+    "Job",
+    "LocalFederation",
+    "MaskedSum",
+    "ProtocolError",
+    "PublicIdentity",
+    "Result",
+    "Round",
+    "Server",
+    "Share",
+    "StoreError",
+    "Upload",
+    "derive_keys",
+    "mask_sum",
+    "reconstruct",
+]
+
+_HOMES = {"Encoding": "encoding", "Identity": "crypto", "PublicIdentity": "crypto"}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # The protocol loads on first use, so that the kernels run without `cryptography`.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = importlib.import_module(f"{__name__}.{_HOMES.get(name, 'aggregation')}")
+        return globals().setdefault(name, getattr(home, name))

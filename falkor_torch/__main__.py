@@ -1,0 +1,3 @@
+from falkor_torch.cli import main
+
+main(prog_name="falkor")

@@ -1,0 +1,27 @@
+"""Falkor's roles and messages. They do no networking: the caller carries the messages."""
+
+from falkor_torch.aggregation.client import Client
+from falkor_torch.aggregation.cohort import Cohort
+from falkor_torch.aggregation.enrolment import Enrolment
+from falkor_torch.aggregation.funnel import Funnel
+from falkor_torch.aggregation.job import Job, Round
+from falkor_torch.aggregation.local import LocalFederation
+from falkor_torch.aggregation.result import Result, reconstruct
+from falkor_torch.aggregation.server import Server
+from falkor_torch.aggregation.vectors import MaskedSum, Share, Upload
+
+__all__ = [
+    "Client",
+    "Cohort",
+    "Enrolment",
+    "Funnel",
+    "Job",
+    "LocalFederation",
+    "MaskedSum",
+    "Result",
+    "Round",
+    "Server",
+    "Share",
+    "Upload",
+    "reconstruct",
+]

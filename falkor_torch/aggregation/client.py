@@ -1,0 +1,68 @@
+"""The party that holds private data."""
+
+import secrets
+
+import numpy as np
+import torch
+
+from falkor_torch.aggregation.cohort import NONCE_BYTES, mask_keys
+from falkor_torch.aggregation.enrolment import SECRET_BYTES, Enrolment, shared_secret
+from falkor_torch.aggregation.job import Job, Round
+from falkor_torch.aggregation.vectors import Upload
+from falkor_torch.crypto import Identity
+from falkor_torch.encoding import StateDict
+from falkor_torch.errors import check_type
+
+
+class Client:
+    """Masks updates for one job. It keeps no state between rounds.
+
+    Args:
+        job: The job, from a source that this client trusts.
+        identity: For a client that must stay enrolled over restarts. By default, a new one.
+    """
+
+    def __init__(self, job: Job, identity: Identity | None = None) -> None:
+        check_type("job", job, Job)
+        self.job = job
+        self.identity = Identity.generate() if identity is None else identity
+        check_type("identity", self.identity, Identity)
+        joined = b"".join(shared_secret(self.identity, job.digest, s) for s in job.servers)
+        self._secrets = torch.frombuffer(bytearray(joined), dtype=torch.uint8).view(
+            -1, SECRET_BYTES
+        )
+
+    @property
+    def id(self) -> bytes:
+        """The 16 bytes by which funnels and servers know this client."""
+        return self.identity.id
+
+    def enrolments(self) -> list[Enrolment]:
+        """Return a message for each of the job's servers, in order."""
+        return [Enrolment.create(self.identity, self.job.digest, s) for s in self.job.servers]
+
+    def mask(self, round_: Round, update: StateDict, weight: int = 1) -> Upload:
+        """Encode and mask an update, on its GPU if it is on one.
+
+        Every call draws new masks. To retry a failed send, send the same upload again.
+
+        Args:
+            round_: From `job.round(...)`.
+            update: Tensors with the job's keys, shapes and dtypes, in any order.
+            weight: Its weight in the mean, usually the number of examples. It is masked too.
+
+        Raises:
+            EncodingError: The update does not fit the job, or holds a NaN or too large a value.
+        """
+        check_type("round_", round_, Round)
+        job = self.job
+        round_.id.check_job(job.digest, "the round")
+        nonce = secrets.token_bytes(NONCE_BYTES)
+        masks = mask_keys(self._secrets, round_.id, np.frombuffer(nonce, np.uint8))
+        words = job.encoding.mask(
+            job.layout, update, masks, weight=weight, max_clients=job.max_clients
+        )
+        return Upload(round_.id, self.id, nonce, words)
+
+    def __repr__(self) -> str:
+        return f"Client({self.id.hex()})"

@@ -1,0 +1,130 @@
+"""The party that cancels its own part of the masks."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from falkor_torch import ops
+from falkor_torch.aggregation.cohort import Cohort, mask_keys
+from falkor_torch.aggregation.enrolment import Enrolment
+from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.store import Store
+from falkor_torch.aggregation.vectors import Share
+from falkor_torch.crypto import Identity
+from falkor_torch.errors import ArgumentError, ProtocolError, check_type
+
+_NEEDS_A_STORE = (
+    "this server's identity was saved, loaded or copied, so the server needs a durable store: "
+    "pass store='server.sqlite'. Without one, a restart could answer a round twice and so reveal "
+    "a client's update."
+)
+
+
+class Server:
+    """One of a job's servers. It never sees an upload. Threads may share it.
+
+    Args:
+        job: The job, which must list this server.
+        identity: This server's private identity.
+        device: Where to compute shares.
+        store: An SQLite file for the clients' secrets and the answered rounds. Keep it as long as
+            the identity. Only an identity that is never saved can do without.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        identity: Identity,
+        *,
+        device: ops.Device = "cpu",
+        store: str | os.PathLike[str] | None = None,
+    ) -> None:
+        check_type("job", job, Job)
+        check_type("identity", identity, Identity)
+        if identity.public not in job.servers:
+            raise ArgumentError(
+                f"{identity} is not one of the job's servers; check which you loaded"
+            )
+        if store is None and identity.lasting:
+            raise ArgumentError(_NEEDS_A_STORE)
+        self.job = job
+        self.identity = identity
+        self.index = job.servers.index(identity.public)
+        self.device = ops.checked_device(device)
+        self._durable = store is not None
+        self._store = Store(_checked_path(store), job.digest, identity.id)
+        if self._durable:
+            identity.make_lasting()
+
+    def enrol(self, *enrolments: Enrolment) -> None:
+        """Accept clients, all or none. Enrolling again is harmless.
+
+        Whom to accept is for this server's operator to decide: see `Enrolment.client`.
+
+        Raises:
+            ProtocolError: An enrolment is forged, damaged, or for another server or job.
+        """
+        for enrolment in enrolments:
+            check_type("enrolment", enrolment, Enrolment)
+        self._store.add_secrets(
+            [(each.client, each.open(self.identity, self.job.digest)) for each in enrolments]
+        )
+
+    def share(self, cohort: Cohort) -> Share:
+        """Return minus the sum of the masks that a cohort's clients made for this server.
+
+        Asking again gives the same share.
+
+        Raises:
+            ProtocolError: The cohort is too small or too large, has a client that is not enrolled,
+                or is not the one that was already answered for its round number.
+        """
+        check_type("cohort", cohort, Cohort)
+        cohort.round.check_job(self.job.digest, "the cohort")
+        if not self.job.min_clients <= len(cohort) <= self.job.max_clients:
+            raise ProtocolError(
+                f"the cohort has {len(cohort):,} clients, but the job has min_clients "
+                f"{self.job.min_clients:,} and max_clients {self.job.max_clients:,}; "
+                "run the round again with a number in that range"
+            )
+        secrets = torch.from_numpy(self._store.secrets_of(cohort.ids()))
+        self._commit_to(cohort)
+        keys, ivs = mask_keys(secrets.to(self.device), cohort.round, cohort.nonces())
+        return Share(self.index, cohort.digest, ops.negated_mask_sum(keys, ivs, self.job.words))
+
+    def close(self) -> None:
+        """Release the store."""
+        self._store.close()
+
+    def _commit_to(self, cohort: Cohort) -> None:
+        """Hold to one cohort for each round number: two answers differ by a victim's mask."""
+        number = cohort.round.number
+        first = self.identity.commit(self.job.digest + number.to_bytes(8), cohort.digest)
+        if self._durable:
+            first = self._store.commit_to_cohort(number, first or cohort.digest)
+        if first is None:
+            raise ArgumentError(_NEEDS_A_STORE)
+        if first != cohort.digest:
+            raise ProtocolError(
+                f"round {number} was already answered for another cohort, and a second answer "
+                "could reveal a client's update; use a new round number"
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Server({self.index}, {self.identity.id.hex()})"
+
+
+def _checked_path(store: str | os.PathLike[str] | None) -> Path | None:
+    if store is None:
+        return None
+    if not isinstance(store, str | os.PathLike) or os.fspath(store) in {"", ":memory:"}:
+        raise ArgumentError("store must be the path of a file, so that it is durable")
+    return Path(store).expanduser().absolute()

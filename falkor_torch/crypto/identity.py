@@ -1,0 +1,125 @@
+"""A party's private keys."""
+
+import os
+import secrets
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import Self
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hashes, hpke
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from falkor_torch import wire
+from falkor_torch.crypto.public import SUITE, PublicIdentity, fingerprint
+from falkor_torch.errors import ArgumentError, ProtocolError
+
+_SEED_BYTES = 32
+
+
+class Identity(wire.Message):
+    """Signing and sealing keys, all derived from one secret seed. Make one with `generate()`.
+
+    An identity that lives in one process can itself remember what it has committed to. Once it is
+    saved, loaded, copied or forked it is `lasting`: other copies may exist, so only a durable store
+    can keep it to its word. What it had committed to by then is saved with it.
+    """
+
+    KIND = wire.Kind.IDENTITY
+    STORED = True
+
+    def __init__(self, seed: bytes) -> None:
+        if not isinstance(seed, bytes) or len(seed) != _SEED_BYTES:
+            raise ArgumentError(
+                "make an identity with Identity.generate() or Identity.from_bytes()"
+            )
+        self._seed = seed
+        self._signer = Ed25519PrivateKey.from_private_bytes(self.derive(b"falkor/v1/ed25519", 32))
+        self.signing_key = self._signer.public_key().public_bytes_raw()
+        self.id = fingerprint(self.signing_key)
+        self._only_process: int | None = None
+        self._commitments: dict[bytes, bytes] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def generate(cls) -> Self:
+        """Draw a new identity from the operating system."""
+        identity = cls(secrets.token_bytes(_SEED_BYTES))
+        identity._only_process = os.getpid()
+        return identity
+
+    @cached_property
+    def public(self) -> PublicIdentity:
+        """The half that others may see."""
+        mlkem, x25519 = (key.public_key().public_bytes_raw() for key in self._sealing_keys)
+        return PublicIdentity(self.signing_key, mlkem, x25519)
+
+    def derive(self, purpose: bytes, size: int) -> bytes:
+        """Return a secret that depends on this identity and on `purpose` alone."""
+        return HKDF(hashes.SHA256(), size, salt=None, info=purpose).derive(self._seed)
+
+    def sign(self, message: bytes) -> bytes:
+        """Return an Ed25519 signature."""
+        return self._signer.sign(message)
+
+    def unseal(self, sealed: bytes, context: bytes) -> bytes:
+        """Open what `public.seal` closed."""
+        try:
+            key = hpke.MLKEM768X25519PrivateKey(*self._sealing_keys)
+            return SUITE.decrypt(sealed, key, info=context)
+        except (InvalidTag, ValueError):
+            raise ProtocolError("a sealed secret is damaged, or is for another party") from None
+
+    @property
+    def lasting(self) -> bool:
+        """Whether this identity may outlive this process, or exist in another."""
+        return self._only_process != os.getpid()
+
+    def make_lasting(self) -> None:
+        """Take no more commitments in memory."""
+        with self._lock:
+            self._only_process = None
+
+    def commit(self, topic: bytes, value: bytes) -> bytes | None:
+        """Return the first value given for `topic`. A lasting identity records no new one."""
+        with self._lock:
+            if not self.lasting:
+                self._commitments.setdefault(topic, value)
+            return self._commitments.get(topic)
+
+    def write(self, writer: wire.Writer) -> None:
+        self.make_lasting()
+        writer.raw(self._seed)
+        writer.integer(len(self._commitments))
+        for topic, value in self._commitments.items():
+            writer.blob(topic)
+            writer.blob(value)
+
+    @classmethod
+    def read(cls, reader: wire.Reader) -> Self:
+        identity = cls(reader.raw(_SEED_BYTES))
+        identity._commitments = {reader.blob(): reader.blob() for _ in range(reader.integer())}
+        return identity
+
+    @cached_property
+    def _sealing_keys(self) -> tuple[MLKEM768PrivateKey, X25519PrivateKey]:
+        return (
+            MLKEM768PrivateKey.from_seed_bytes(self.derive(b"falkor/v1/ml-kem-768", 64)),
+            X25519PrivateKey.from_private_bytes(self.derive(b"falkor/v1/x25519", 32)),
+        )
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Self], tuple[bytes]]:
+        return self.from_bytes, (self.to_bytes(),)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.signing_key == other.signing_key
+
+    def __hash__(self) -> int:
+        return hash(self.signing_key)
+
+    def __repr__(self) -> str:
+        return f"Identity({self.id.hex()})"

@@ -1,0 +1,114 @@
+"""The default encoding: one 64-bit word for each number."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from falkor_torch import ops, wire
+from falkor_torch.encoding.layout import Layout, StateDict
+from falkor_torch.errors import EncodingError, IntegrityError, ProtocolError, checked_integer
+
+_SUM_BITS = 62
+_WORD_BITS = 64
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Fixed point: a float x of weight w is sent as round(w * x * 2^fraction_bits).
+
+    The mean is then off by at most 2^-(fraction_bits + 1), before it is rounded to its dtype.
+    Integers are sent exactly. Nothing is clipped: `max_clients * w * |x|` must stay below
+    2^(62 - fraction_bits), or the client raises.
+    """
+
+    fraction_bits: int = 24
+
+    def __post_init__(self) -> None:
+        bits = checked_integer("fraction_bits", self.fraction_bits, 0, _SUM_BITS - 2)
+        object.__setattr__(self, "fraction_bits", bits)
+
+    def words(self, layout: Layout) -> int:
+        """Return the length of a masked vector."""
+        return layout.words + ops.TRAILER_WORDS
+
+    def mask(
+        self,
+        layout: Layout,
+        update: StateDict,
+        masks: tuple[Tensor, Tensor],
+        *,
+        weight: int,
+        max_clients: int,
+    ) -> Tensor:
+        """Encode an update and add the streams of some keys and IVs, on its GPU if it has one."""
+        tensors = layout.arrange(update)
+        limit = (2**_SUM_BITS - 1) // max_clients
+        weight = checked_integer("weight", weight, 0, limit, EncodingError)
+        on_gpus = [tensor for tensor in tensors if tensor.is_cuda]
+        device = max(on_gpus, key=Tensor.numel).device if on_gpus else "cpu"
+        words, refused = ops.mask_update(
+            tensors,
+            (masks[0].to(device), masks[1].to(device)),
+            weight=weight,
+            fraction_bits=self.fraction_bits,
+            limit=limit,
+        )
+        if any(refused):
+            index = refused.index(1)
+            name = layout.entries[index].name
+            raise EncodingError(self._describe_misfit(name, tensors[index], weight, max_clients))
+        return words
+
+    def open(
+        self, layout: Layout, parts: Sequence[Tensor], clients: int
+    ) -> tuple[dict[str, Tensor], int]:
+        """Add up vectors whose masks cancel, and return the mean, on the CPU, and its weight."""
+        if parts[0].is_cuda:  # so that one vector crosses the bus
+            parts = [sum((part.to(parts[0].device) for part in parts[1:]), parts[0])]
+        mean = layout.empty()
+        opened = ops.open_mean([p.cpu() for p in parts], list(mean.values()), self.fraction_bits)
+        if not opened.intact or opened.clients != clients or opened.weight < 0:
+            raise IntegrityError(
+                "the unmasked sum failed its check: an upload, the sum or a share was damaged, or "
+                "a mask was made with another key. Run a new round."
+            )
+        if opened.weight == 0:
+            raise ProtocolError(
+                "every client gave a weight of 0, so there is no mean; run a new round in which "
+                "at least one has a positive weight"
+            )
+        return mean, opened.weight
+
+    def write(self, writer: wire.Writer) -> None:
+        """Write this as a field of a message."""
+        writer.integer(_WORD_BITS)
+        writer.integer(self.fraction_bits)
+
+    @classmethod
+    def read(cls, reader: wire.Reader) -> Self:
+        """Read what `write` wrote."""
+        if (bits := reader.integer()) != _WORD_BITS:
+            raise EncodingError(f"no encoding has {bits} bits a value")
+        return cls(reader.integer())
+
+    def _describe_misfit(self, name: str, tensor: Tensor, weight: int, max_clients: int) -> str:
+        tensor = tensor.detach().cpu()
+        numbers = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        numbers = numbers.flatten()
+        value = numbers[int(numbers.double().abs().argmax())].item()  # argmax puts NaN first
+        if value != value or abs(value) == torch.inf:
+            return (
+                f"{name!r} holds {value}, which cannot be averaged; "
+                "find out why training diverged, and leave this client out of the round"
+            )
+        is_float = numbers.is_floating_point()
+        bound = 2 ** (_SUM_BITS - self.fraction_bits * is_float) / max_clients / max(weight, 1)
+        cure = "the weights, the job's max_clients"
+        cure += " or Encoding(fraction_bits=)" if is_float else " or the value"
+        return (
+            f"{name!r} holds {value}, but with weight {weight:,} and max_clients {max_clients:,} "
+            f"a value must stay within ±{bound:.6g}, or the sum could overflow; lower {cure}"
+        )

@@ -1,0 +1,183 @@
+"""The names, shapes and dtypes that every update of a job has."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+from falkor_torch import wire
+from falkor_torch.errors import EncodingError
+
+StateDict: TypeAlias = Mapping[str, Tensor]
+
+MAX_TENSORS = 2**20
+MAX_DIMENSIONS = 64
+MAX_WORDS = 2**40
+
+_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name)
+    for family in (
+        "float64 float32 float16 bfloat16 complex128 complex64 complex32",
+        "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu",
+        "int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool",
+    )
+    for name in family.split()
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # of DistributedDataParallel and torch.compile
+
+
+class Entry(NamedTuple):
+    """One tensor of a layout."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, repr=False)
+class Layout:
+    """Tensors in the order in which they are sent, each in row-major order."""
+
+    entries: tuple[Entry, ...]
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.entries) <= MAX_TENSORS:
+            raise EncodingError(
+                f"a model must have from 1 to {MAX_TENSORS:,} tensors, not {len(self.entries):,}"
+            )
+        if len(self._names) != len(self.entries):
+            raise EncodingError("two tensors have the same name")
+        if self.words > MAX_WORDS:
+            raise EncodingError(f"a model may have up to 2^40 values, not {self.words:,}")
+        for name, shape, _ in self.entries:
+            if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) > MAX_WORDS:
+                raise EncodingError(f"{name!r} has over {MAX_DIMENSIONS} dimensions, or huge ones")
+
+    @classmethod
+    def of(cls, template: StateDict) -> Self:
+        """Describe a `state_dict`. Its values are not read, so they may be on the meta device."""
+        _check_mapping(template)
+        for name, tensor in template.items():
+            if not isinstance(name, str):
+                raise EncodingError(f"the key {name!r} is not a string")
+            _check_tensor(name, tensor)
+        return cls(tuple(Entry(name, tuple(t.shape), t.dtype) for name, t in template.items()))
+
+    @cached_property
+    def words(self) -> int:
+        """How many real numbers an update has."""
+        return sum(math.prod(e.shape) * (2 if e.dtype.is_complex else 1) for e in self.entries)
+
+    def arrange(self, update: StateDict) -> list[Tensor]:
+        """Return an update's tensors in order, if it has exactly this layout."""
+        _check_mapping(update)
+        if self._names != set(update):
+            raise EncodingError(self._describe_wrong_keys(update))
+        tensors = []
+        for name, shape, dtype in self.entries:
+            tensor = update[name]
+            _check_tensor(name, tensor)
+            if tensor.dtype != dtype:
+                raise EncodingError(
+                    f"{name!r} has dtype {tensor.dtype}, but the job has {dtype}; "
+                    f"convert it with .to({dtype})"
+                )
+            if tensor.shape != shape:
+                raise EncodingError(
+                    f"{name!r} has shape {list(tensor.shape)}, but the job has {list(shape)}; "
+                    "use the model that the job was made from"
+                )
+            if not (tensor.is_cpu or tensor.is_cuda):
+                raise EncodingError(
+                    f"{name!r} is on the device '{tensor.device}'; put it on the CPU or on CUDA"
+                )
+            tensors.append(tensor)
+        return tensors
+
+    def empty(self) -> dict[str, Tensor]:
+        """Return unfilled CPU tensors in this layout."""
+        return {e.name: torch.empty(e.shape, dtype=e.dtype, device="cpu") for e in self.entries}
+
+    def write(self, writer: wire.Writer) -> None:
+        """Write this as a field of a message."""
+        writer.integer(len(self.entries))
+        for name, shape, dtype in self.entries:
+            writer.text(name)
+            writer.text(_DTYPE_NAMES[dtype])
+            writer.integer(len(shape))
+            for size in shape:
+                writer.integer(size)
+
+    @classmethod
+    def read(cls, reader: wire.Reader) -> Self:
+        """Read what `write` wrote."""
+        entries = []
+        for _ in range(reader.integer(MAX_TENSORS)):
+            name, dtype = reader.text(), reader.text()
+            if dtype not in _DTYPES:
+                raise EncodingError(f"the dtype {dtype[:40]!r} is unknown")
+            shape = tuple(reader.integer() for _ in range(reader.integer(MAX_DIMENSIONS)))
+            entries.append(Entry(name, shape, _DTYPES[dtype]))
+        return cls(tuple(entries))
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(entry.name for entry in self.entries)
+
+    def _describe_wrong_keys(self, update: StateDict) -> str:
+        missing = [entry.name for entry in self.entries if entry.name not in update]
+        extra = [name for name in update if name not in self._names]
+        faults = [
+            f"{label} {_first_few(names)}"
+            for label, names in (("missing", missing), ("unexpected", extra))
+            if names
+        ]
+        cure = "use the model that the job was made from"
+        for prefix in _WRAPPER_PREFIXES:
+            if any(str(name).startswith(prefix) for name in missing + extra):
+                cure = (
+                    f"{prefix!r} comes from a wrapper, so use model.{prefix}state_dict() for both"
+                )
+        return f"the update's keys are not the job's ({'; '.join(faults)}); {cure}"
+
+    def __repr__(self) -> str:
+        return f"Layout({len(self.entries):,} tensors, {self.words:,} values)"
+
+
+def _first_few(names: Iterable[object], shown: int = 5) -> str:
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - shown:,} more" if len(quoted) > shown else ""
+    return ", ".join(quoted[:shown]) + more
+
+
+def _check_mapping(state_dict: object) -> None:
+    if not isinstance(state_dict, Mapping):
+        raise EncodingError(
+            f"expected a dict of tensors, such as model.state_dict(), not {type(state_dict).__name__}"
+        )
+
+
+def _check_tensor(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise EncodingError(
+            f"{name!r} is of type {type(tensor).__name__}, not a tensor; "
+            "convert it with torch.as_tensor, or leave it out"
+        )
+    if type(tensor) is not Tensor and (
+        torch.nn.parameter.is_lazy(tensor) or hasattr(tensor, "__tensor_flatten__")
+    ):
+        raise EncodingError(
+            f"{name!r} is a {type(tensor).__name__}, which holds no plain values; "
+            "run a lazy model once, or gather a sharded one, first"
+        )
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise EncodingError(f"{name!r} is sparse or nested; convert it, as with .to_dense()")
+    if tensor.dtype not in _DTYPE_NAMES:
+        raise EncodingError(
+            f"{name!r} has dtype {tensor.dtype}, which cannot be averaged; dequantize it first"
+        )

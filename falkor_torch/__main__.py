@@ -1,3 +1,5 @@
+"""`python -m falkor_torch`."""
+
 from falkor_torch.cli import main
 
 main(prog_name="falkor")

@@ -5,7 +5,7 @@
 #include <sys/auxv.h>
 
 #define FALKOR_ISA __attribute__((target("+crypto")))
-#include "aes/keystream.h"
+#include "aes/entry_points.h"
 
 namespace falkor::aes {
 namespace {

@@ -19,14 +19,17 @@ struct Streams {
   }
 };
 
+enum class Write : uint8_t { kSum, kNegatedSum, kAddToOutput };
+
 // No back end branches on a key or indexes memory by one.
 struct Backend {
   const char* name;
   bool (*runs_here)();
   size_t vector_bits;  // the widest registers that it asks of the CPU
 
-  // Adds `n` words of every stream, from its block `first_block` on, to `words`, mod 2^64.
-  void (*add_streams)(Streams streams, uint64_t first_block, uint64_t* words, size_t n);
+  // Sums `n` words of one or more streams, from their block `first_block` on, mod 2^64.
+  void (*sum_streams)(Streams streams, uint64_t first_block, uint64_t* words, size_t n,
+                      Write write);
 };
 
 extern const Backend kVaes512, kVaes256, kAesNi, kArmV8, kPortable;

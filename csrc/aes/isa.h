@@ -1,7 +1,7 @@
 // What a back end supplies to the loops in key_schedule.h and keystream.h.
 //
-// It defines FALKOR_ISA as the attribute that enables its instructions, includes keystream.h, and
-// describes itself in a struct with internal linkage:
+// It defines FALKOR_ISA as the attribute that enables its instructions, includes entry_points.h,
+// and describes itself in a struct with internal linkage:
 //
 //   Vector                       whole blocks side by side, as a vector of uint64_t
 //   kInFlight                    how many vectors hide the latency of a round

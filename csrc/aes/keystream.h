@@ -3,12 +3,19 @@
 
 #include <algorithm>
 
-#include "aes/backend.h"
-#include "aes/key_schedule.h"
+#include "aes/isa.h"
 
 namespace falkor::aes {
 
-// Mixes a keystream into a buffer straight from the registers that hold it.
+// `out` may be `in`.
+struct Buffers {
+  const uint8_t* in;
+  uint8_t* out;
+
+  Buffers operator+(size_t bytes) const { return {in + bytes, out + bytes}; }
+};
+
+// Writes out = mix(in, keystream), straight from the registers that hold the keystream.
 template <class Isa>
 class Keystream {
   using Vector = typename Isa::Vector;
@@ -18,19 +25,20 @@ class Keystream {
     keys_[round] = Isa::round_key(Isa::broadcast(key));
   }
 
-  FALKOR_ISA void add_to(Counter counter, uint8_t* out, size_t bytes) {
+  template <class Mix>
+  FALKOR_ISA void run(Counter counter, Buffers buffers, size_t bytes, Mix mix) {
     // The loops below ignore carries past bit 40, so split there.
     while (bytes > 0) {
       const uint64_t blocks = counter.blocks_until_cache_is_stale();
-      const size_t run = std::min<uint64_t>(bytes, blocks * kBlockBytes);
-      if (run < kShortestCachedRun) {
-        run_plain(counter, out, run);
+      const size_t piece = std::min<uint64_t>(bytes, blocks * kBlockBytes);
+      if (piece < kShortestCachedRun) {
+        run_plain(counter, buffers, piece, mix);
       } else {
-        run_cached(counter, out, run);
+        run_cached(counter, buffers, piece, mix);
       }
       counter = counter + blocks;
-      out += run;
-      bytes -= run;
+      buffers = buffers + piece;
+      bytes -= piece;
     }
   }
 
@@ -52,31 +60,28 @@ class Keystream {
     return number(counter) + load<Vector>(kLaneIndex);
   }
 
-  FALKOR_ISA Vector after_round_2(Vector numbers) const {
+  [[nodiscard]] FALKOR_ISA Vector after_round_2(Vector numbers) const {
     const Vector reverse = Isa::broadcast(Block{0x08090a0b0c0d0e0f, 0x0001020304050607});
     const Vector state = Isa::first(Isa::shuffle(numbers, reverse), keys_[0]);
     return Isa::round(Isa::round(state, keys_[0], keys_[1]), keys_[1], keys_[2]);
   }
 
-  FALKOR_ISA FALKOR_INLINE void finish(Vector (&batch)[kInFlight]) const {
+  template <class Mix>
+  FALKOR_ISA FALKOR_INLINE void finish(Vector (&batch)[kInFlight], Buffers buffers, Mix mix) const {
     FALKOR_UNROLL
     for (int round = 3; round < kRounds; ++round) {
       FALKOR_UNROLL
       for (Vector& state : batch) state = Isa::round(state, keys_[round - 1], keys_[round]);
     }
     FALKOR_UNROLL
-    for (Vector& state : batch) state = Isa::last(state, keys_[kRounds - 1], keys_[kRounds]);
-  }
-
-  FALKOR_ISA FALKOR_INLINE static void emit(const Vector (&batch)[kInFlight], uint8_t* out) {
-    FALKOR_UNROLL
-    for (const Vector& stream : batch) {
-      store(out, load<Vector>(out) + stream);
-      out += sizeof(Vector);
+    for (const Vector& state : batch) {
+      store(buffers.out, mix(buffers.in, Isa::last(state, keys_[kRounds - 1], keys_[kRounds])));
+      buffers = buffers + sizeof(Vector);
     }
   }
 
-  FALKOR_ISA void run_batches(Counter counter, uint8_t* out, size_t batches) const {
+  template <class Mix>
+  FALKOR_ISA void run_batches(Counter counter, Buffers buffers, size_t batches, Mix mix) const {
     Vector numbers = consecutive_numbers(counter);
     for (size_t i = 0; i < batches; ++i) {
       Vector batch[kInFlight];
@@ -85,36 +90,37 @@ class Keystream {
         state = after_round_2(numbers);
         numbers += number({0, kLanes<Isa>});
       }
-      finish(batch);
-      emit(batch, out + (i * kBatchBytes));
+      finish(batch, buffers + (i * kBatchBytes), mix);
     }
   }
 
-  FALKOR_ISA void run_plain(Counter counter, uint8_t* out, size_t bytes) {
+  // A branch inside a batch would let the compiler run its blocks one after another, so the last
+  // bytes go through a buffer.
+  template <class Mix>
+  FALKOR_ISA void run_plain(Counter counter, Buffers buffers, size_t bytes, Mix mix) {
     const size_t batches = bytes / kBatchBytes;
-    run_batches(counter, out, batches);
+    run_batches(counter, buffers, batches, mix);
     if (const size_t rest = bytes % kBatchBytes; rest != 0) {
-      out += bytes - rest;
-      std::memcpy(last_batch_, out, rest);
-      run_batches(counter + (batches * kBatchBlocks), last_batch_, 1);
-      std::memcpy(out, last_batch_, rest);
+      buffers = buffers + (bytes - rest);
+      std::memcpy(last_batch_, buffers.in, rest);
+      run_batches(counter + (batches * kBatchBlocks), {last_batch_, last_batch_}, 1, mix);
+      std::memcpy(buffers.out, last_batch_, rest);
     }
   }
 
-  FALKOR_ISA void run_cached(Counter counter, uint8_t* out, size_t bytes) {
+  template <class Mix>
+  FALKOR_ISA void run_cached(Counter counter, Buffers buffers, size_t bytes, Mix mix) {
     // Batches that start on a multiple of their size never straddle two windows.
     const size_t head_blocks = -counter.low % kBatchBlocks;
-    run_plain(counter, out, head_blocks * kBlockBytes);
-    counter = counter + head_blocks;
-    out += head_blocks * kBlockBytes;
-    bytes -= head_blocks * kBlockBytes;
+    size_t done = head_blocks * kBlockBytes;
+    run_plain(counter, buffers, done, mix);
 
-    Counter window{counter.high, counter.low - (counter.low % kWindowBlocks)};
+    const uint64_t first = counter.low + head_blocks;
+    Counter window{counter.high, first - (first % kWindowBlocks)};
     fill_cache(window);
-    const Vector* last_bytes = cache_ + (counter.low % kWindowBlocks / kLanes<Isa>);
+    const Vector* last_bytes = cache_ + (first % kWindowBlocks / kLanes<Isa>);
     Vector base = after_round_2(number(window));
 
-    size_t done = 0;
     for (; done + kBatchBytes <= bytes; done += kBatchBytes) {
       Vector batch[kInFlight];
       FALKOR_UNROLL
@@ -124,10 +130,9 @@ class Keystream {
         window.low += kWindowBlocks;
         base = after_round_2(number(window));
       }
-      finish(batch);
-      emit(batch, out + done);
+      finish(batch, buffers + done, mix);
     }
-    run_plain(counter + (done / kBlockBytes), out + done, bytes - done);
+    run_plain(counter + (done / kBlockBytes), buffers + done, bytes - done, mix);
   }
 
   FALKOR_ISA void fill_cache(Counter window) {
@@ -143,31 +148,5 @@ class Keystream {
   Vector cache_[kWindowVectors];  // what each value of the last counter byte adds after round 2
   alignas(Vector) uint8_t last_batch_[kBatchBytes] = {};
 };
-
-template <class Isa>
-FALKOR_ISA void add_streams(Streams streams, uint64_t first_block, uint64_t* words, size_t n) {
-  constexpr size_t kGroup = KeySchedules<Isa>::kCapacity;
-  KeySchedules<Isa> schedules;
-  Keystream<Isa> keystream;
-  for (size_t begin = 0; begin < streams.count; begin += kGroup) {
-    const Streams group = streams.slice(begin, std::min(begin + kGroup, streams.count));
-    schedules.expand(group.keys, group.count);
-    for (size_t i = 0; i < group.count; ++i) {
-      FALKOR_UNROLL
-      for (int round = 0; round <= kRounds; ++round) {
-        keystream.set_round_key(round, schedules.round_key(i, round));
-      }
-      keystream.add_to(Counter::from_iv(group.ivs + (i * kBlockBytes)) + first_block,
-                       reinterpret_cast<uint8_t*>(words), n * sizeof *words);
-    }
-  }
-  wipe(schedules);
-  wipe(keystream);
-}
-
-template <class Isa>
-constexpr Backend make_backend(const char* name, bool (*runs_here)(), size_t vector_bits) {
-  return {name, runs_here, vector_bits, add_streams<Isa>};
-}
 
 }  // namespace falkor::aes

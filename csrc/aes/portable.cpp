@@ -2,7 +2,7 @@
 #include "aes/sbox_circuit.h"
 
 #define FALKOR_ISA
-#include "aes/keystream.h"
+#include "aes/entry_points.h"
 
 namespace falkor::aes {
 namespace {

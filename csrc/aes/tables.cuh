@@ -22,7 +22,7 @@ struct RoundTable {
 
 constexpr uint32_t times_two(uint32_t a) { return ((a << 1) ^ ((a >> 7) * 0x1b)) & 0xff; }
 
-constexpr RoundTable make_round_table() {
+constexpr RoundTable make_round_table() noexcept {
   uint32_t power[255] = {}, log[256] = {};
   for (uint32_t i = 0, a = 1; i < 255; ++i, a ^= times_two(a)) {
     power[i] = a;

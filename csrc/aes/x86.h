@@ -4,7 +4,7 @@
 #include <cpuid.h>
 #include <immintrin.h>
 
-#include "aes/keystream.h"
+#include "aes/entry_points.h"
 
 namespace falkor::aes {
 

@@ -11,15 +11,19 @@ constexpr size_t kTasksPerThread = 32;
 constexpr size_t kWordsPerStreamSetup = 64;  // a key schedule, in words of equal cost
 constexpr size_t kFewestStreamsPerGroup = 16;
 
-void add_streams(const aes::Backend& backend, aes::Streams streams, uint64_t offset,
-                 Span<uint64_t> out) {
-  const uint64_t odd = offset % 2;
+void sum_tile(const aes::Backend& backend, const MaskSum& tile) {
+  const uint64_t block = tile.offset / 2, odd = tile.offset % 2;
   if (odd != 0) {
-    uint64_t block[2] = {};
-    backend.add_streams(streams, offset / 2, block, 2);
-    out.data[0] += block[1];
+    uint64_t halves[2] = {0, tile.write == Write::kAddToOutput ? tile.out.data[0] : 0};
+    backend.sum_streams(tile.streams, block, halves, 2, tile.write);
+    tile.out.data[0] = halves[1];
   }
-  backend.add_streams(streams, (offset / 2) + odd, out.data + odd, out.size - odd);
+  backend.sum_streams(tile.streams, block + odd, tile.out.data + odd, tile.out.size - odd,
+                      tile.write);
+}
+
+void start_at_zero(const MaskSum& job) {
+  if (job.write != Write::kAddToOutput) std::fill(job.out.begin(), job.out.end(), 0);
 }
 
 // Each thread owns whole tiles of the output.
@@ -28,20 +32,16 @@ void sum_by_range(Cpu cpu, const aes::Backend& backend, const MaskSum& job) {
   const size_t tiles = ceil_div(n, kTileWords * cpu.threads) * cpu.threads;
   const size_t tile_words = ceil_div(n, tiles * 8) * 8;  // whole cache lines
   for_each_tile(cpu, n, tile_words, [&](size_t begin, size_t end) {
-    const Span<uint64_t> tile{job.out.data + begin, end - begin};
-    if (job.write != Write::kAddToOutput) std::fill(tile.begin(), tile.end(), 0);
-    add_streams(backend, job.streams, job.offset + begin, tile);
-    if (job.write == Write::kNegatedSum) {
-      for (uint64_t& word : tile) word = -word;
-    }
+    sum_tile(backend,
+             {job.streams, job.offset + begin, {job.out.data + begin, end - begin}, job.write});
   });
 }
 
 // With few tiles, threads share one: each sums a group of streams apart, then adds that in.
 void sum_by_stream(Cpu cpu, const aes::Backend& backend, const MaskSum& job, size_t groups) {
   const size_t n = job.out.size;
-  if (job.write != Write::kAddToOutput) std::fill(job.out.begin(), job.out.end(), 0);
-  const bool negate = job.write == Write::kNegatedSum;
+  start_at_zero(job);
+  const Write write = job.write == Write::kNegatedSum ? Write::kNegatedSum : Write::kSum;
   std::mutex output;
   parallel_for(cpu, ceil_div(n, kTileWords) * groups, [&](size_t task) {
     const size_t begin = task / groups * kTileWords;
@@ -49,11 +49,11 @@ void sum_by_stream(Cpu cpu, const aes::Backend& backend, const MaskSum& job, siz
     const size_t group = task % groups;
     const size_t count = job.streams.count;
     alignas(64) uint64_t part[kTileWords];
-    std::fill_n(part, size, 0);
-    add_streams(backend, job.streams.slice(count * group / groups, count * (group + 1) / groups),
-                job.offset + begin, {part, size});
+    const aes::Streams streams =
+        job.streams.slice(count * group / groups, count * (group + 1) / groups);
+    sum_tile(backend, {streams, job.offset + begin, {part, size}, write});
     const std::scoped_lock lock(output);
-    for (size_t i = 0; i < size; ++i) job.out.data[begin + i] += negate ? -part[i] : part[i];
+    for (size_t i = 0; i < size; ++i) job.out.data[begin + i] += part[i];
   });
 }
 
@@ -62,7 +62,10 @@ void sum_by_stream(Cpu cpu, const aes::Backend& backend, const MaskSum& job, siz
 void mask_sum(Cpu cpu, const MaskSum& job) {
   const aes::Backend& backend = aes::backend();
   const size_t n = job.out.size;
-  if (n == 0) return;
+  if (n == 0 || job.streams.count == 0) {
+    start_at_zero(job);
+    return;
+  }
   const size_t work = (n + kWordsPerStreamSetup) * (job.streams.count + 1);
   cpu = at_most(cpu, work / kTileWords);
 

@@ -6,7 +6,7 @@
 
 namespace falkor::kernels {
 
-enum class Write : uint8_t { kSum, kNegatedSum, kAddToOutput };
+using aes::Write;
 
 // On a GPU, keys and IVs are aligned to 16 bytes and there are fewer than 2^31 of them.
 struct MaskSum {

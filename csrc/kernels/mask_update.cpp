@@ -36,7 +36,7 @@ void mask_update(Cpu cpu, const MaskUpdate& job) {
       if (!fits) __atomic_store_n(job.refused + (&s - job.segments.data()), 1, __ATOMIC_RELAXED);
     });
     trailer.checksums.add_atomically(fold_tile(backend, {job.words + begin, end - begin}, begin));
-    backend.add_streams(job.masks, begin / 2, job.words + begin, end - begin);
+    backend.sum_streams(job.masks, begin / 2, job.words + begin, end - begin, Write::kAddToOutput);
   });
 
   trailer.checksums.add(trailer.weight, n);

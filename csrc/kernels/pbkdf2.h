@@ -18,7 +18,7 @@ class Rows {
   using State = sha256::State<Word>;
 
  public:
-  static constexpr size_t kLanes = sizeof(Word) / sizeof(uint32_t);
+  static constexpr size_t kLanes = sizeof(Word) / 4;
 
   FALKOR_SHARED Rows(const DeriveKeys& job, size_t first) : job_(job), first_(first) {}
 

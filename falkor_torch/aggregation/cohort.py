@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import override
 
 from falkor_torch import ops, wire
 from falkor_torch.aggregation.round_id import RoundId
@@ -67,11 +68,13 @@ class Cohort(wire.Message):
         rows = np.frombuffer(self.members, np.uint8).reshape(-1, MEMBER_BYTES)
         return rows[:, FINGERPRINT_BYTES:]
 
+    @override
     def write(self, writer: wire.Writer) -> None:
         self.round.write(writer)
         writer.blob(self.members)
 
     @classmethod
+    @override
     def read(cls, reader: wire.Reader) -> Self:
         return cls(RoundId.read(reader), reader.blob())
 

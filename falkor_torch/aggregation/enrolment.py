@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
+from typing_extensions import override
+
 from falkor_torch import crypto, wire
 from falkor_torch.aggregation.round_id import check_same_job
 from falkor_torch.crypto import Identity, PublicIdentity
@@ -57,12 +59,14 @@ class Enrolment(wire.Message):
             raise ProtocolError(f"the enrolment's secret is not {SECRET_BYTES} bytes long")
         return secret
 
+    @override
     def write(self, writer: wire.Writer) -> None:
         writer.raw(self.job_digest + self.server + self.signing_key)
         writer.blob(self.sealed)
         writer.raw(self.signature)
 
     @classmethod
+    @override
     def read(cls, reader: wire.Reader) -> Self:
         return cls(
             job_digest=reader.raw(wire.DIGEST_BYTES),

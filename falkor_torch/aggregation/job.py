@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
+from typing_extensions import override
+
 from falkor_torch import wire
 from falkor_torch.aggregation.round_id import RoundId
 from falkor_torch.crypto import PublicIdentity
@@ -84,6 +86,7 @@ class Job(wire.Message):
         """
         return Round(self, RoundId(self.digest, number, context))
 
+    @override
     def write(self, writer: wire.Writer) -> None:
         writer.raw(self.id)
         self.layout.write(writer)
@@ -98,6 +101,7 @@ class Job(wire.Message):
                 party.write(writer)
 
     @classmethod
+    @override
     def read(cls, reader: wire.Reader) -> Self:
         job_id, layout, encoding = reader.raw(_ID_BYTES), Layout.read(reader), Encoding.read(reader)
         if (release := reader.text()) != _RELEASE:

@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from falkor_torch import wire
 from falkor_torch.aggregation.cohort import NONCE_BYTES, Cohort
@@ -52,12 +53,14 @@ class Upload(_Vector):
         if (len(self.client), len(self.nonce)) != (FINGERPRINT_BYTES, NONCE_BYTES):
             raise ProtocolError("an upload's client id and nonce have 16 bytes each")
 
+    @override
     def write(self, writer: wire.Writer) -> None:
         self.round.write(writer)
         writer.raw(self.client + self.nonce)
         writer.words(self.words)
 
     @classmethod
+    @override
     def read(cls, reader: wire.Reader) -> Self:
         round_ = RoundId.read(reader)
         return cls(round_, reader.raw(FINGERPRINT_BYTES), reader.raw(NONCE_BYTES), reader.words())
@@ -75,11 +78,13 @@ class MaskedSum(_Vector):
     cohort: Cohort
     words: Tensor
 
+    @override
     def write(self, writer: wire.Writer) -> None:
         self.cohort.write(writer)
         writer.words(self.words)
 
     @classmethod
+    @override
     def read(cls, reader: wire.Reader) -> Self:
         return cls(Cohort.read(reader), reader.words())
 
@@ -101,12 +106,14 @@ class Share(_Vector):
     cohort_digest: bytes
     words: Tensor
 
+    @override
     def write(self, writer: wire.Writer) -> None:
         writer.integer(self.server)
         writer.raw(self.cohort_digest)
         writer.words(self.words)
 
     @classmethod
+    @override
     def read(cls, reader: wire.Reader) -> Self:
         return cls(reader.integer(), reader.raw(wire.DIGEST_BYTES), reader.words())
 

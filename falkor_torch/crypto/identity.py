@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from typing_extensions import override
 
 from falkor_torch import wire
 from falkor_torch.crypto.public import SUITE, PublicIdentity, fingerprint
@@ -91,6 +92,7 @@ class Identity(wire.Message):
                 self._commitments.setdefault(topic, value)
             return self._commitments.get(topic)
 
+    @override
     def write(self, writer: wire.Writer) -> None:
         self.make_lasting()
         writer.raw(self._seed)
@@ -100,6 +102,7 @@ class Identity(wire.Message):
             writer.blob(value)
 
     @classmethod
+    @override
     def read(cls, reader: wire.Reader) -> Self:
         identity = cls(reader.raw(_SEED_BYTES))
         identity._commitments = {reader.blob(): reader.blob() for _ in range(reader.integer())}

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from typing_extensions import override
 
 from falkor_torch import wire
 from falkor_torch.errors import ArgumentError
@@ -70,10 +71,12 @@ class PublicIdentity(wire.Message):
         )
         return SUITE.encrypt(secret, key, info=context)
 
+    @override
     def write(self, writer: wire.Writer) -> None:
         writer.raw(self.signing_key + self.mlkem_key + self.x25519_key)
 
     @classmethod
+    @override
     def read(cls, reader: wire.Reader) -> Self:
         return cls(*map(reader.raw, (SIGNING_KEY_BYTES, _MLKEM_KEY_BYTES, _X25519_KEY_BYTES)))
 

@@ -158,7 +158,7 @@ def _first_few(names: Iterable[object], shown: int = 5) -> str:
 def _check_mapping(state_dict: object) -> None:
     if not isinstance(state_dict, Mapping):
         raise EncodingError(
-            f"expected a dict of tensors, such as model.state_dict(), not {type(state_dict).__name__}"
+            f"expected a dict of tensors, like model.state_dict(), not {type(state_dict).__name__}"
         )
 
 

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test bench lint format gpu-check
+.PRECIOUS: $(VENV)/extra-%
+
+demo: $(VENV)/extra-demo
+	$(BIN)/falkor demo
+
+test: $(VENV)/extra-test
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup
+
+bench: $(VENV)/extra-bench
+	$(BIN)/python -m benchmarks
+
+lint: $(VENV)/extra-test $(VENV)/extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_FILES)
+	.ci/clang-tidy $(BIN)
+
+format: $(VENV)/extra-lint
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE_FILES)
+
+# Installs nothing: it needs torch, nvcc, ninja, numpy, pytest, click and rich.
+GPU_PYTHON = $(if $(wildcard $(VENV)/extra-test),$(BIN)/python,$(PYTHON))
+gpu-check:
+	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a GPU, and torch sees none.')"
+	timeout 330 $(GPU_PYTHON) -m pytest tests/gpu
+	timeout 130 $(GPU_PYTHON) -m benchmarks cuda --json
+
+$(BIN)/pip:
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Python 3.11 or later is needed: make PYTHON=python3.12 ...')"
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/extra-%: pyproject.toml setup.py | $(BIN)/pip
+	$(BIN)/pip install --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,22 @@
+"""The `falkor` program. All printing and progress lives here."""
+
+import click
+
+from falkor_torch import __version__
+from falkor_torch.cli.demo import demo
+from falkor_torch.cli.info import info
+from falkor_torch.errors import FalkorError
+
+
+class _Program(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except FalkorError as error:  # its message says all that a traceback would
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Program, commands=[demo, info])
+@click.version_option(__version__)
+def main() -> None:
+    """Secure aggregation for federated learning in PyTorch."""

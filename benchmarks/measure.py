@@ -1,0 +1,85 @@
+"""How time and memory are measured."""
+
+import multiprocessing
+import os
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Row(NamedTuple):
+    """One comparison. It meets its target if the ratio is at least that."""
+
+    name: str
+    ours: str
+    baseline: str
+    ratio: float
+    target: float | None
+
+
+def best_times(*calls: Callable[[], object], repeats: int) -> list[float]:
+    """Return each call's best time. They take turns, so a busy spell hits them alike."""
+    best = [float("inf")] * len(calls)
+    for _ in range(repeats):
+        for i, call in enumerate(calls):
+            start = time.perf_counter()
+            result = call()
+            best[i] = min(best[i], time.perf_counter() - start)
+            del result
+    return best
+
+
+def time_row(name: str, ours: float, baseline: float, target: float | None) -> Row:
+    """Compare two times in seconds."""
+    return Row(name, _duration(ours), _duration(baseline), baseline / ours, target)
+
+
+def rate_row(name: str, size: float, ours: float, baseline: float, target: float | None) -> Row:
+    """Compare two times for the same number of bytes."""
+    rates = (f"{size / seconds / 1e9:.1f} GB/s" for seconds in (ours, baseline))
+    return Row(name, next(rates), next(rates), baseline / ours, target)
+
+
+def memory_row(name: str, ours: float, baseline: float, target: float | None) -> Row:
+    """Compare two sizes in bytes."""
+    return Row(name, f"{ours / 1e6:.1f} MB", f"{baseline / 1e6:.1f} MB", baseline / ours, target)
+
+
+def peak_memory(call: Callable[[], object]) -> int:
+    """Return how far resident memory rises during a call. Use it in a fresh process."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _resident_peak()
+    call()
+    return _resident_peak() - before
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
+    """Call a function where no earlier work has left memory for the allocator to reuse."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def random_bytes(rows: int, width: int) -> Tensor:
+    """Return a uint8 matrix."""
+    return torch.frombuffer(bytearray(os.urandom(rows * width)), dtype=torch.uint8).view(
+        rows, width
+    )
+
+
+def _resident_peak() -> int:
+    (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.3g} µs"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"

@@ -1,0 +1,57 @@
+"""The roles, joined in memory. Every message between them goes through its wire form."""
+
+import torch
+
+import falkor_torch as ft
+
+
+def sent(message):
+    return type(message).from_bytes(message.to_bytes())
+
+
+def vector(*values, dtype=torch.float32):
+    return {"w": torch.tensor(values, dtype=dtype)}
+
+
+class Federation:
+    def __init__(self, template, clients=4, servers=2, device="cpu", stores=None, **options):
+        self.identities = [ft.Identity.generate() for _ in range(servers)]
+        publics = [sent(identity.public) for identity in self.identities]
+        self.job = ft.Job(
+            template, publics, **{"min_clients": 2, "max_clients": clients, **options}
+        )
+        self.servers = [
+            ft.Server(sent(self.job), identity, device=device, store=store)
+            for identity, store in zip(self.identities, stores or [None] * servers, strict=True)
+        ]
+        self.clients = [ft.Client(sent(self.job)) for _ in range(clients)]
+        self.template = template
+        for client in self.clients:
+            self.enrol(client)
+
+    def enrol(self, client):
+        for server, enrolment in zip(self.servers, client.enrolments(), strict=True):
+            server.enrol(sent(enrolment))
+
+    def uploads(self, number=0, updates=None, weights=None, context=b""):
+        updates = updates or [self.template] * len(self.clients)
+        work = zip(self.clients, updates, weights or [1] * len(updates), strict=False)
+        round_ = self.job.round(number, context)
+        return [sent(client.mask(round_, update, weight)) for client, update, weight in work]
+
+    def total(self, uploads):
+        funnel = ft.Funnel(self.job.round(uploads[0].round.number, uploads[0].round.context))
+        for upload in uploads:
+            funnel.add(upload)
+        return sent(funnel.close())
+
+    def shares(self, total):
+        return [sent(server.share(sent(total.cohort))) for server in self.servers]
+
+    def open(self, total):
+        return ft.reconstruct(self.job, total, self.shares(total))
+
+
+def aggregate(updates, weights=None, **options):
+    federation = Federation(updates[0], len(updates), **options)
+    return federation.open(federation.total(federation.uploads(0, updates, weights)))

@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+import falkor_torch as ft
+from tests.inputs import every_dtype
+
+pytest.importorskip("cryptography")
+
+from tests import oracle
+from tests.aggregation.federation import Federation
+
+
+def on_gpu(update):
+    return {name: tensor.cuda() for name, tensor in update.items()}
+
+
+def test_a_round_that_stays_on_the_gpu():
+    updates = [every_dtype() for _ in range(3)]
+    federation = ft.LocalFederation(on_gpu(updates[0]), 3, min_clients=2)
+    mean = federation.aggregate((i, on_gpu(updates[i]), i + 1) for i in range(3)).mean
+    assert all(tensor.is_cuda for tensor in mean.values())
+    oracle.assert_is_mean({name: t.cpu() for name, t in mean.items()}, updates, [1, 2, 3])
+
+
+@pytest.mark.parametrize("server_device", ["cpu", "cuda"])
+def test_parties_may_use_different_devices(server_device):
+    updates = [{"w": torch.randn(5000)} for _ in range(2)]
+    federation = Federation(updates[0], device=server_device)
+    assert federation.clients[0].mask(federation.job.round(0), on_gpu(updates[0])).words.is_cuda
+    uploads = federation.uploads(0, [on_gpu(updates[0]), updates[1]])
+    oracle.assert_is_mean(federation.open(federation.total(uploads)).mean, updates, [1, 1])

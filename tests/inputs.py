@@ -1,0 +1,58 @@
+"""Inputs that the CPU and GPU tests share."""
+
+import numpy as np
+import torch
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+FLOATS += [torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64, torch.complex128]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.bool]
+INTEGERS += [torch.uint64, torch.uint32, torch.uint16, torch.uint8]
+
+
+def random_rows(rng, rows, width):
+    return rng.integers(0, 256, (rows, width), np.uint8)
+
+
+def random_streams(rng, count):
+    return random_rows(rng, count, 32), random_rows(rng, count, 16)
+
+
+def carrying_streams(rng, gaps):
+    """Counters that carry out of just their low 1, 2, ... 16 bytes after each of `gaps` blocks."""
+    counters = [
+        (((int.from_bytes(rng.bytes(16)) | 1) << bits) - gap) % 2**128
+        for bits in range(8, 129, 8)
+        for gap in gaps
+    ]
+    ivs = np.array([list(counter.to_bytes(16)) for counter in counters], np.uint8)
+    return random_rows(rng, len(ivs), 32), ivs
+
+
+def tensors(arrays):
+    return [torch.from_numpy(array) for array in arrays]
+
+
+def every_dtype(shape=(3, 5)):
+    update = {str(d): torch.randint(0, 100, shape).to(d) for d in INTEGERS}
+    update["torch.bool"] = torch.rand(shape) < 0.5
+    for dtype in FLOATS:
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        update[str(dtype)] = torch.randn(shape, dtype=wide).to(dtype)
+    return update
+
+
+def every_memory_format():
+    return {
+        "channels_last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        "transposed": torch.randn(300, 70).t(),
+        "stepped": torch.arange(40)[1::3],
+        "expanded": torch.randn(1, 4).half().expand(3, 4),
+        "offset": torch.randn(9)[1:],
+        "conjugate": torch.randn(4, dtype=torch.complex64).conj(),
+        "negative": torch.randn(4, dtype=torch.complex64).conj().imag,
+        "parameter": torch.nn.Parameter(torch.randn(3, 2).t()),
+        "empty": torch.zeros(0, 3),
+        "empty_bytes": torch.zeros(2, 0, dtype=torch.uint8),
+        "scalar": torch.tensor(2.5),
+        "complex_scalar": torch.tensor(2.5 - 1j),
+    }

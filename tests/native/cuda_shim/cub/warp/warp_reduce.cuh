@@ -1,0 +1,17 @@
+// Stands in for the one CUB class that the kernels use.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace cub {
+
+template <class T>
+struct WarpReduce {
+  struct TempStorage {};
+
+  explicit WarpReduce(TempStorage& /*storage*/) {}
+
+  T Sum(T value) { return shim::warp_sum(value); }  // NOLINT(readability-identifier-naming)
+};
+
+}  // namespace cub

@@ -1,0 +1,139 @@
+// Runs the kernels with no torch, on requests from driver.py. With CUDA_SHIM they are the GPU's.
+#include <map>
+#include <string>
+
+#include "kernels/derive_keys.h"
+#include "kernels/mask_sum.h"
+#include "kernels/mask_update.h"
+#include "pipe.h"
+
+#ifdef CUDA_SHIM
+#include "kernels/cuda/mask_sum_task.cuh"
+#endif
+
+namespace {
+
+using namespace falkor;           // NOLINT(google-build-using-namespace)
+using namespace falkor::kernels;  // NOLINT(google-build-using-namespace)
+using namespace pipe_io;          // NOLINT(google-build-using-namespace)
+
+#ifdef CUDA_SHIM
+Gpu device() { return {shim::only_stream()}; }
+#else
+Cpu device() { return {3}; }
+#endif
+
+struct StreamBytes {
+  std::vector<uint8_t> keys = read_blob(), ivs = read_blob();
+
+  [[nodiscard]] aes::Streams streams() const {
+    return {keys.data(), ivs.data(), ivs.size() / aes::kBlockBytes};
+  }
+};
+
+struct MaskSumRequest {
+  StreamBytes inputs;
+  std::vector<uint64_t> out = read_blob<uint64_t>();
+  MaskSum job{inputs.streams(),
+              read_integer(),
+              {out.data(), out.size()},
+              static_cast<Write>(read_integer())};
+};
+
+void serve_mask_sum() {
+  const MaskSumRequest request;
+  mask_sum(device(), request.job);
+  write_blob(request.out);
+}
+
+void serve_derive_keys() {
+  const auto secrets = read_blob(), salts = read_blob();
+  const size_t count = secrets.size() / kSecretBytes;
+  std::vector<uint8_t> keys(count * aes::kKeyBytes), ivs(count * aes::kBlockBytes);
+  derive_keys(device(),
+              {secrets.data(), salts.data(), read_integer(), count, keys.data(), ivs.data()});
+  write_blob(keys);
+  write_blob(ivs);
+}
+
+void serve_fold() {
+  const auto words = read_blob<uint64_t>();
+  auto total = read_blob<uint64_t>();
+  std::vector<Checksums> checksums(1);
+  fold(device(), {{words.data(), words.size()}, checksums.data(), total.data()});
+  write_blob(checksums);
+  write_blob(total);
+}
+
+void serve_mask_update() {
+  const StreamBytes masks;
+  const Encoder encoder{read_integer(), static_cast<int>(read_integer()), read_integer()};
+  auto words = read_blob<uint64_t>();
+  std::vector<std::vector<uint8_t>> tensors(read_integer());
+  Segments segments;
+  for (auto& tensor : tensors) {
+    tensor = read_blob();  // empty if the numbers already lie in their place in `words`
+    const size_t position = payload_words(segments);
+    void* data = tensor.empty() ? static_cast<void*>(&words[position]) : tensor.data();
+    segments.push_back({data, static_cast<Format>(read_integer()), position, read_integer()});
+  }
+  std::vector<uint32_t> refused(tensors.size());
+  mask_update(device(), {segments, encoder, masks.streams(), words.data(), refused.data()});
+  write_blob(words);
+  write_blob(refused);
+}
+
+#ifdef CUDA_SHIM
+void serve_card() {
+  shim::processors = read_integer();
+  shim::shared_bytes_per_block = read_integer();
+}
+
+void serve_plan() {
+  const cuda::Card card{shim::processors, shim::shared_bytes_per_block};
+  const uint64_t streams = read_integer();
+  const cuda::Plan plan = cuda::plan_mask_sum(card, streams, read_integer());
+  write_blob<uint64_t>(
+      {plan.rows, plan.tables, plan.blocks, plan.split, plan.single_writer ? 1U : 0U});
+}
+
+void serve_chosen_kernel() {
+  const MaskSumRequest request;
+  const cuda::Card card{shim::processors, shim::shared_bytes_per_block};
+  const uint64_t streams = request.job.streams.count, blocks = cuda::aes_blocks(request.job);
+  const auto rows = static_cast<uint32_t>(read_integer());
+  cuda::Plan plan = rows == 0 ? cuda::plan_narrow(card, streams, blocks).plan
+                              : cuda::plan_wide(card, streams, blocks, rows).plan;
+  plan.tables = cuda::plan_mask_sum(card, streams, blocks).tables;
+  cuda::run_plan(device(), request.job, plan);
+  if (shim::left_data_in_shared_memory(size_t{plan.tables} * aes::kTableBytes)) std::abort();
+  write_blob(request.out);
+}
+#else
+void serve_backend() {
+  const std::string name = aes::backend().name;
+  write_blob<char>({name.begin(), name.end()});
+}
+#endif
+
+}  // namespace
+
+int main() {  // NOLINT(bugprone-exception-escape): the test then fails, with its message
+  const std::map<std::string, void (*)()> commands = {
+      {"mask_sum", serve_mask_sum},
+      {"derive_keys", serve_derive_keys},
+      {"fold", serve_fold},
+      {"mask_update", serve_mask_update},
+#ifdef CUDA_SHIM
+      {"card", serve_card},
+      {"plan", serve_plan},
+      {"chosen_kernel", serve_chosen_kernel},
+#else
+      {"backend", serve_backend},
+#endif
+  };
+  for (;;) {
+    const auto name = read_blob<char>();
+    commands.at({name.begin(), name.end()})();
+  }
+}

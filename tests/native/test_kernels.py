@@ -1,0 +1,138 @@
+"""One set of cases for every back end: each CPU's, and the CUDA sources on the host shim."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import oracle
+from tests.inputs import carrying_streams, random_rows, random_streams
+
+SUM, NEGATED_SUM, ADD_TO_OUTPUT = range(3)
+FORMATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint64]
+
+
+def check_mask_sum(driver, streams, n, offset=0, write=SUM, rows=None):
+    before = np.random.default_rng(n).integers(-(2**63), 2**63, n, np.int64)
+    command, choice = ("mask_sum", ()) if rows is None else ("chosen_kernel", (rows,))
+    (found,) = driver.call(command, *streams, before, offset, write, *choice, returns=[np.int64])
+    total = oracle.mask_sum(*streams, n, offset)
+    np.testing.assert_array_equal(found, [total, -total, before + total][write])
+
+
+def mask_update(driver, streams, tensors, weight, limit=2**61, in_place=()):
+    words = np.zeros(sum(tensor.numel() for tensor in tensors) + 4, np.int64)
+    segments, position = [], 0
+    for index, tensor in enumerate(tensors):
+        data = tensor.view(torch.uint8).numpy()
+        if index in in_place:
+            words[position : position + len(tensor)] = data.view(np.int64)
+        segments += [b"" if index in in_place else data, FORMATS.index(tensor.dtype), len(tensor)]
+        position += len(tensor)
+    arguments = *streams, weight, 24, limit, words, len(tensors), *segments
+    return driver.call("mask_update", *arguments, returns=[np.int64, np.int32])
+
+
+def test_mask_sum_of_any_length(kernels, rng):
+    for count, n in [(0, 5), (3, 0), (1, 1), (9, 33), (2, 1023), (2, 1025), (3, 50_001), (70, 700)]:
+        check_mask_sum(kernels, random_streams(rng, count), n)
+
+
+@pytest.mark.parametrize("write", [SUM, NEGATED_SUM, ADD_TO_OUTPUT])
+def test_mask_sum_from_any_offset(kernels, rng, write):
+    for count, n, offset in [(0, 3, 1), (2, 1, 1), (3, 2100, 2**63 - 1), (600, 20, 7)]:
+        check_mask_sum(kernels, random_streams(rng, count), n, offset, write)
+
+
+def test_carry_out_of_every_counter_byte(kernels, rng):
+    check_mask_sum(kernels, carrying_streams(rng, [1, 4, 17]), 47)
+    check_mask_sum(kernels, carrying_streams(rng, [1, 256, 513, 1040]), 2101)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 4, 8], ids="rows={}".format)
+def test_each_cuda_kernel(cuda_kernels, rng, rows):
+    """The driver also checks that no key stays in shared memory, and that no bank conflicts."""
+    tile = 256 * rows or 4  # blocks; 0 rows is the narrow kernel
+    check_mask_sum(
+        cuda_kernels, carrying_streams(rng, [1, tile - 1, tile]), 2 * tile + 3, rows=rows
+    )
+    check_mask_sum(cuda_kernels, random_streams(rng, 1), 6 * tile + 1, 5, NEGATED_SUM, rows)
+
+
+def test_wide_kernel_across_many_stagings_and_tiles(cuda_kernels, rng):
+    keys, ivs = random_streams(rng, 256)
+    ivs[:, 15] = range(256)
+    check_mask_sum(cuda_kernels, (keys, ivs), 600, rows=1)
+    check_mask_sum(cuda_kernels, random_streams(rng, 3), 512 * 65 + 1, rows=1)  # by plain stores
+
+
+def test_the_rule_that_picks_a_cuda_kernel(cuda_kernels):
+    def plan(clients, n):
+        (fields,) = cuda_kernels.call("plan", clients, (n + 1) // 2, returns=[np.int64])
+        return dict(zip(["rows", "tables", "blocks", "split", "single"], fields, strict=True))
+
+    cuda_kernels.call("card", 132, 227 * 1024)
+    assert plan(1_000_000, 10)["rows"] == plan(100_000, 400)["rows"] == 0
+    assert plan(1_000, 10_302)["rows"] > 0
+    assert plan(254_555, 186_657)["rows"] == 8
+    assert plan(254_555, 186_657)["blocks"] == plan(1_000_000, 10)["blocks"] == 132
+    assert plan(3, 100_000_000)["single"]
+    assert plan(2**31 - 1, 2**32)["split"] > 2**32
+    assert plan(1, 1)["tables"] == 2
+    cuda_kernels.call("card", 40, 64 * 1024)
+    assert plan(1, 1)["tables"] == 1
+
+
+def test_derive_keys(kernels, rng):
+    for count, salt_bytes in [(0, 8), (1, 0), (7, 1), (9, 2), (8, 3), (1030, 48), (3, 51)]:
+        secrets, salts = random_rows(rng, count, 48), random_rows(rng, count, salt_bytes)
+        found = kernels.call("derive_keys", secrets, salts, salt_bytes, returns=[np.uint8] * 2)
+        for ours, theirs in zip(found, oracle.derive_keys(secrets, salts), strict=True):
+            np.testing.assert_array_equal(ours, theirs.ravel())
+
+
+def test_fold(kernels, rng):
+    for n in (1, 7, 70_003):
+        words, total = rng.integers(-(2**63), 2**63, (2, n), np.int64)
+        checksums, added = kernels.call("fold", words, total, returns=[np.int64] * 2)
+        assert checksums.tolist() == oracle.checksums(words)
+        np.testing.assert_array_equal(added, words + total)
+
+
+def test_mask_update(kernels, rng):
+    halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    tensors = [
+        halves[halves.isfinite()],
+        torch.randn(37).bfloat16(),
+        torch.randn(1001) * 1e4,
+        torch.arange(-9, 9).double() * 2**-25,  # ties
+        torch.randn(50).double() * 2**32,
+        torch.randint(-(2**58), 2**58, (5,)),
+        torch.randint(2**58, (5,)).to(torch.uint64),
+    ]
+    streams = random_streams(rng, 2)
+    words, refused = mask_update(kernels, streams, tensors, 3, in_place=[4, 5])
+    assert not refused.any()
+    expected = oracle.encode(tensors, 3) + oracle.mask_sum(*streams, len(words))
+    np.testing.assert_array_equal(words, expected)
+
+
+def test_mask_update_flags_exactly_what_does_not_fit(kernels, rng):
+    def last_of_many(value, dtype):
+        return torch.tensor([0] * 40 + [value], dtype=dtype)
+
+    limit = 2 * 2**24
+    cases = {
+        (1.0, torch.float32): 0,
+        (-1.0000001, torch.float32): 1,
+        (float("nan"), torch.float16): 1,
+        (float("inf"), torch.float16): 1,
+        (float("-inf"), torch.bfloat16): 1,
+        (1e308, torch.float64): 1,
+        (-(2**24), torch.int64): 0,
+        (2**24 + 1, torch.int64): 1,
+        (-(2**63), torch.int64): 1,
+        (2**64 - 1, torch.uint64): 1,
+    }
+    tensors = [last_of_many(*case) for case in cases]
+    _, refused = mask_update(kernels, random_streams(rng, 1), tensors, 2, limit)
+    assert refused.tolist() == list(cases.values())

@@ -1,0 +1,71 @@
+"""The right answers, from OpenSSL and exact arithmetic. Nothing here calls falkor_torch."""
+
+import hashlib
+from fractions import Fraction
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+
+def keystream(key, iv, size, first_byte=0):
+    block, skipped = divmod(first_byte, 16)
+    counter = ((int.from_bytes(iv) + block) % 2**128).to_bytes(16)
+    cipher = Cipher(algorithms.AES(key), modes.CTR(counter))
+    return cipher.encryptor().update(bytes(skipped + size))[skipped:]
+
+
+def mask_sum(keys, ivs, n, offset=0):
+    total = np.zeros(n, np.int64)
+    for key, iv in zip(keys, ivs, strict=True):
+        total += np.frombuffer(keystream(bytes(key), bytes(iv), 8 * n, 8 * offset), np.int64)
+    return total
+
+
+def derive_keys(secrets, salts):
+    pairs = zip(secrets, salts, strict=True)
+    output = b"".join(hashlib.pbkdf2_hmac("sha256", bytes(a), bytes(b), 1, 48) for a, b in pairs)
+    rows = np.frombuffer(output, np.uint8).reshape(-1, 48)
+    return rows[:, :32], rows[:, 32:]
+
+
+def signed(value):
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def checksums(words):
+    words = [int(word) for word in words]
+    return [signed(sum(words)), signed(sum(i * word for i, word in enumerate(words, 1)))]
+
+
+def numbers(tensor):
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten().tolist()
+
+
+def encode(tensors, weight, fraction_bits=24):
+    words = [
+        round(weight * x * 2.0**fraction_bits) if isinstance(x, float) else weight * x
+        for tensor in tensors
+        for x in numbers(tensor)
+    ]
+    words += [weight, 1]
+    return np.array(words + checksums(words), np.int64)
+
+
+def assert_is_mean(mean, updates, weights, fraction_bits=24):
+    """Integers are rounded exactly. Floats are within half a step, then rounded to their dtype."""
+    assert set(mean) == set(updates[0])
+    for name, tensor in mean.items():
+        assert (tensor.dtype, tensor.shape) == (updates[0][name].dtype, updates[0][name].shape)
+        columns = zip(numbers(tensor), *(numbers(update[name]) for update in updates), strict=True)
+        for found, *values in columns:
+            exact = sum(Fraction(x) * w for x, w in zip(values, weights, strict=True)) / sum(
+                weights
+            )
+            if isinstance(found, float):
+                info = torch.finfo(tensor.dtype)
+                size = max(*map(abs, values), info.smallest_normal)
+                assert abs(found - exact) <= 2.0 ** -(fraction_bits + 1) + info.eps * size, name
+            else:
+                assert found == round(exact), name

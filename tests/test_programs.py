@@ -1,0 +1,67 @@
+"""The command line, the examples and the benchmarks, as users start them."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.tools import ROOT, python, unavailable
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+RESNET_EXAMPLE = "examples/resnet18_fashion_mnist.py"
+
+
+def figures(*arguments, **environment):
+    return json.loads(python(*arguments, "--json", **environment).stdout.splitlines()[-1])
+
+
+def test_the_demo_learns_as_well_as_plain_fedavg():
+    found = figures("-m", "falkor_torch", "demo")
+    assert found["accuracy"] > 0.9
+    assert found["accuracy"] == pytest.approx(found["plain_accuracy"], abs=0.02)
+    assert found["max_error"] < 1e-6
+    assert found["masking_seconds"] > 0
+
+
+def test_info_says_which_back_end_runs_and_why():
+    found = figures("-m", "falkor_torch", "info", FALKOR_AES_BACKEND="")
+    assert found["backend"] == found["usable_backends"].split(", ")[0]
+    forced = python("-m", "falkor_torch", "info", FALKOR_AES_BACKEND="portable").stdout
+    assert re.search(r"backend +portable\nreason +FALKOR_AES_BACKEND", forced)
+
+
+def test_an_unknown_back_end_is_an_error_without_a_traceback():
+    done = python("-m", "falkor_torch", "info", check=False, FALKOR_AES_BACKEND="sse9")
+    assert done.returncode == 1
+    assert re.fullmatch(r"Error: FALKOR_AES_BACKEND is 'sse9'.*portable\n", done.stderr)
+
+
+def test_the_resnet_example():
+    if not FASHION_MNIST.exists():
+        unavailable("Debian's dataset-fashion-mnist is not installed")
+    found = figures(RESNET_EXAMPLE, "--quick", "--data", FASHION_MNIST)
+    assert found["max_error"] < 1e-5
+    assert found["accuracy"] > 0.15
+
+
+def test_the_resnet_example_names_a_missing_file(tmp_path):
+    done = python(RESNET_EXAMPLE, "--data", tmp_path, check=False)
+    assert "has no train-images-idx3-ubyte.gz" in done.stderr
+
+
+def test_the_benchmarks_run():
+    if not Path("/usr/include/openssl/evp.h").exists():
+        unavailable("OpenSSL's headers are not installed")
+    rows = figures("-m", "benchmarks", "--quick")
+    assert all(row["ratio"] > 0 and "target" in row for row in rows)
+    for work in ("mask_sum", "derive_keys", "Client.mask", "Server.share", "Funnel.add"):
+        assert any(row["name"].startswith(work) and row["target"] for row in rows)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert snippets
+    exec("\n".join(snippets), {})

@@ -20,7 +20,7 @@ lint: $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_FILES)
 	.ci/clang-tidy $(BIN)
 
 format: $(VENV)/extra-lint
@@ -39,5 +39,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/extra-%: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/pip install --editable '.[$*]'
+	@echo "Installing into $(VENV). The first time, torch takes a few minutes."
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@

@@ -6,6 +6,7 @@
 
 #include "kernels/derive_keys.h"
 #include "kernels/mask_sum.h"
+#include "ops/memory.h"
 #include "ops/tensors.h"
 
 namespace falkor::ops {

@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "kernels/mask_update.h"
+#include "ops/memory.h"
 #include "ops/tensors.h"
 
 namespace falkor::ops {

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-#include <sys/mman.h>
 
 #include "aes/backend.h"
 #include "kernels/device.h"
@@ -60,21 +58,6 @@ inline kernels::Span<const uint64_t> read_words(const at::Tensor& words) {
 inline kernels::Span<uint64_t> write_words(const at::Tensor& words) {
   const size_t size = read_words(words).size;
   return {static_cast<uint64_t*>(words.mutable_data_ptr()), size};
-}
-
-// Faulting in small pages takes longer than the AES that fills them.
-inline at::Tensor with_huge_pages(at::Tensor untouched) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (untouched.is_cpu() && untouched.nbytes() >= 2 * kHugePage) {
-    auto* data = static_cast<char*>(untouched.mutable_data_ptr());
-    const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
-    madvise(data + skipped, (untouched.nbytes() - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-  return untouched;
-}
-
-inline at::Tensor empty_words(size_t n, c10::Device device) {
-  return with_huge_pages(at::empty({static_cast<int64_t>(n)}, at::device(device).dtype(at::kLong)));
 }
 
 }  // namespace falkor::ops

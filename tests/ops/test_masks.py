@@ -167,3 +167,13 @@ ft.mask_sum(keys, keys[:, :16], 10**6)
 print(len(os.listdir("/proc/self/task")) - before + 1)
 """
     assert int(python("-c", program).stdout) == wanted
+
+
+def test_large_outputs_are_recycled_only_once_they_are_free(rng):
+    n, streams = 5_000_000, random_streams(rng, 1)
+    view = ft.mask_sum(*tensors(streams), n)[-9:]
+    dropped = ft.mask_sum(*tensors(random_streams(rng, 2)), n).data_ptr()
+    recycled = ops.zero_words(n, "cpu")
+    assert recycled.data_ptr() == dropped
+    assert not recycled.any()
+    np.testing.assert_array_equal(view, oracle.mask_sum(*streams, 9, n - 9))

@@ -65,8 +65,10 @@ class Writer:
 
     def words(self, words: Tensor) -> None:
         """Write a count, then the ring words."""
+        if not isinstance(words, Tensor) or words.dtype != torch.int64 or words.dim() != 1:
+            raise ProtocolError("a message's words must be a vector of dtype torch.int64")
         self.integer(len(words))
-        self.raw(words.cpu().numpy().view(np.uint8).data)
+        self.raw(words.cpu().contiguous().numpy().view(np.uint8).data)
 
 
 class Reader:

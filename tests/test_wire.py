@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -105,3 +106,9 @@ def test_words_are_a_messages_own_storage(messages):
     upload.words[-1] = 0
     assert bytes(buffers[-1][-8:]) == upload.to_bytes()[-8:] == bytes(8)
     assert data == before
+
+
+def test_words_of_another_dtype_are_not_sent(messages):
+    upload = messages[wire.Kind.UPLOAD]
+    with pytest.raises(ft.ProtocolError, match="int64"):
+        replace(upload, words=upload.words.double()).to_bytes()

@@ -1,9 +1,12 @@
 """Runs other programs, for tests."""
 
 import os
+import pickle
 import shutil
+import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -30,3 +33,28 @@ def run(*command, check=True, cwd=ROOT, **environment):
 
 def python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def in_a_fork(call):
+    """Return what a call returns in a forked child, or raise what it raises."""
+    reading, writing = os.pipe()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        signal.alarm(60)  # a hang then fails the test
+        try:
+            outcome = call()
+        except Exception as error:
+            outcome = error
+        try:
+            with open(writing, "wb") as pipe:
+                pickle.dump(outcome, pipe)
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        outcome = pickle.load(pipe)
+    os.waitpid(child, 0)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

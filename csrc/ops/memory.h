@@ -46,6 +46,8 @@ class RecycledVector {
     return at::for_blob(data, {n})
         .context(vector.release(), give_back)
         .options(at::device(at::kCPU).dtype(at::kLong))
+        .allocator(c10::GetCPUAllocator())
+        .resizeable_storage()
         .make_tensor();
   }
 

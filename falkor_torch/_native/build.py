@@ -57,8 +57,8 @@ def build(recipe: recipes.Recipe, target: Path, gpu_flags: Sequence[str] = ()) -
         )
         if child.returncode != 0:
             raise BuildError(
-                f"Compiling the {recipe.device.upper()} kernels failed. They need the compiler "
-                f"that torch's own extensions need (GCC 11 or later).\n{child.stderr}"
+                f"Compiling the {recipe.device.upper()} kernels failed. They need GCC 11 or later "
+                f"and, for CUDA, an nvcc that matches torch. The compiler said:\n{child.stderr}"
             )
         Path(folder, "falkor.so").rename(target)
 

@@ -65,7 +65,7 @@ class Funnel:
                     "and have each client upload to one funnel"
                 )
             self._check_room(len(members))
-            self._sum += words
+            ops.fold(words, self._sum)
             self._nonces.update(members)
 
     def close(self) -> MaskedSum:

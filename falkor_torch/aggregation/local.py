@@ -1,7 +1,9 @@
 """Every role in one process, for experiments."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from falkor_torch import ops
 from falkor_torch.aggregation.client import Client
@@ -10,14 +12,15 @@ from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES, Job
 from falkor_torch.aggregation.result import Result, reconstruct
 from falkor_torch.aggregation.server import Server
 from falkor_torch.crypto import Identity
-from falkor_torch.encoding import Encoding, StateDict
-from falkor_torch.errors import ArgumentError, EncodingError, checked_integer
+from falkor_torch.encoding import Encoding, Layout, StateDict
+from falkor_torch.errors import ArgumentError, EncodingError, check_type, checked_integer
 
 
 class LocalFederation:
     """Runs real rounds among clients, a funnel and servers that all live in this process.
 
-    One process then holds every key, so this hides nothing from its owner.
+    One process then holds every key, so this hides nothing from its owner. A copy, a pickle or a
+    forked process carries the settings, and starts a job of its own.
 
     Args:
         template: A `state_dict` with the names, shapes and dtypes of every update.
@@ -39,11 +42,10 @@ class LocalFederation:
         device: ops.Device | None = None,
     ) -> None:
         clients = checked_integer("clients", clients, 2, MAX_CLIENTS)
-        servers = checked_integer("servers", servers, 2, MAX_PARTIES)
-        identities = [Identity.generate() for _ in range(servers)]
-        self.job = Job(
-            template,
-            [identity.public for identity in identities],
+        self._server_count = checked_integer("servers", servers, 2, MAX_PARTIES)
+        self._new_job = functools.partial(
+            Job,
+            Layout.of(template),
             min_clients=checked_integer("min_clients", min_clients, 2, clients),
             max_clients=clients,
             encoding=encoding,
@@ -51,9 +53,7 @@ class LocalFederation:
         if device is None:
             device = next((tensor.device for tensor in template.values() if tensor.is_cuda), "cpu")
         self.device = ops.checked_device(device)
-        self._servers = [Server(self.job, each, device=self.device) for each in identities]
-        self._clients: dict[int, Client] = {}
-        self._round_numbers = itertools.count()
+        self._start_job()
 
     def aggregate(
         self,
@@ -69,6 +69,9 @@ class LocalFederation:
             on_error: Told of a client whose update is refused, such as for a NaN. That client then
                 drops out and the round goes on. By default the error is raised.
         """
+        check_type("updates", updates, Iterable)
+        if self._servers[0].identity.lasting:  # after a fork
+            self._start_job()
         round_ = self.job.round(next(self._round_numbers))
         funnel = Funnel(round_, device=self.device)
         taken = set()
@@ -87,6 +90,20 @@ class LocalFederation:
                 on_error(index, error)
         total = funnel.close()
         return reconstruct(self.job, total, [each.share(total.cohort) for each in self._servers])
+
+    def _start_job(self) -> None:
+        identities = [Identity.generate() for _ in range(self._server_count)]
+        self.job = self._new_job([identity.public for identity in identities])
+        self._servers = [Server(self.job, each, device=self.device) for each in identities]
+        self._clients: dict[int, Client] = {}
+        self._round_numbers = itertools.count()
+
+    def __getstate__(self) -> tuple[object, ...]:
+        return self._server_count, self._new_job, self.device
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._server_count, self._new_job, self.device = state
+        self._start_job()
 
     def _enrolled(self, index: int) -> Client:
         if index not in self._clients:

@@ -55,5 +55,5 @@ def reconstruct(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Result:
             f"but these are from {sorted(servers)}"
         )
     mean, weight = job.encoding.open(job.layout, parts, len(total.cohort))
-    mean = {name: tensor.to(total.words.device) for name, tensor in mean.items()}
+    mean.update({name: tensor.to(total.words.device) for name, tensor in mean.items()})
     return Result(mean, weight, len(total.cohort))

@@ -1,8 +1,9 @@
 """The party that cancels its own part of the masks."""
 
+import logging
 import os
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 import torch
 
@@ -17,8 +18,8 @@ from falkor_torch.errors import ArgumentError, ProtocolError, check_type
 
 _NEEDS_A_STORE = (
     "this server's identity was saved, loaded or copied, so the server needs a durable store: "
-    "pass store='server.sqlite'. Without one, a restart could answer a round twice and so reveal "
-    "a client's update."
+    "pass store=, the full path of a file. Without one, a restart could answer a round twice "
+    "and so reveal a client's update."
 )
 
 
@@ -47,7 +48,7 @@ class Server:
             raise ArgumentError(
                 f"{identity} is not one of the job's servers; check which you loaded"
             )
-        if store is None and identity.lasting:
+        if store is None and not identity.commit_in_memory():
             raise ArgumentError(_NEEDS_A_STORE)
         self.job = job
         self.identity = identity
@@ -112,6 +113,9 @@ class Server:
                 "could reveal a client's update; use a new round number"
             )
 
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("a server cannot be copied; make another with its identity and store")
+
     def __enter__(self) -> Self:
         return self
 
@@ -127,4 +131,11 @@ def _checked_path(store: str | os.PathLike[str] | None) -> Path | None:
         return None
     if not isinstance(store, str | os.PathLike) or os.fspath(store) in {"", ":memory:"}:
         raise ArgumentError("store must be the path of a file, so that it is durable")
-    return Path(store).expanduser().absolute()
+    given = Path(os.path.expanduser(store))
+    if not given.is_absolute() and not given.exists():
+        logging.getLogger("falkor_torch").warning(
+            "falkor_torch: starting an empty store at %s. Give its full path, so that a restart "
+            "from another folder does not forget the rounds that were answered.",
+            given.absolute(),
+        )
+    return given.absolute()

@@ -138,6 +138,8 @@ class Store:
         try:
             with self._lock:
                 yield
+        except sqlite3.ProgrammingError as error:
+            raise StoreError("this server has been closed; start a new one") from error
         except (sqlite3.Error, OSError) as error:
             raise StoreError(
                 f"cannot use the store {self._path or 'in memory'}: {error}. Check the path, its "

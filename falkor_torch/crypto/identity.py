@@ -43,6 +43,7 @@ class Identity(wire.Message):
         self.signing_key = self._signer.public_key().public_bytes_raw()
         self.id = fingerprint(self.signing_key)
         self._only_process: int | None = None
+        self._commits_in_memory = False
         self._commitments: dict[bytes, bytes] = {}
         self._lock = threading.Lock()
 
@@ -80,8 +81,18 @@ class Identity(wire.Message):
         """Whether this identity may outlive this process, or exist in another."""
         return self._only_process != os.getpid()
 
+    def commit_in_memory(self) -> bool:
+        """Announce that this process will make commitments, and tell whether it may."""
+        self._commits_in_memory |= not self.lasting
+        return not self.lasting
+
     def make_lasting(self) -> None:
         """Take no more commitments in memory."""
+        if self._commits_in_memory and self._only_process not in {None, os.getpid()}:
+            raise ArgumentError(
+                "the parent of this forked process serves with this identity and no durable store; "
+                "give both the same store"
+            )
         with self._lock:
             self._only_process = None
 

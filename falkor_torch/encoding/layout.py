@@ -1,6 +1,8 @@
 """The names, shapes and dtypes that every update of a job has."""
 
+import json
 import math
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,15 +43,27 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Layout:
-    """Tensors in the order in which they are sent, each in row-major order."""
+    """Tensors in the order in which they are sent, each in row-major order.
+
+    Attributes:
+        metadata: The `_metadata` of a `state_dict`, as JSON. Without the module versions in it,
+            `load_state_dict` takes some models for old checkpoints.
+    """
 
     entries: tuple[Entry, ...]
+    metadata: str = "{}"
 
     def __post_init__(self) -> None:
         if not 0 < len(self.entries) <= MAX_TENSORS:
             raise EncodingError(
                 f"a model must have from 1 to {MAX_TENSORS:,} tensors, not {len(self.entries):,}"
             )
+        try:
+            modules = json.loads(self.metadata)
+        except (ValueError, RecursionError):
+            modules = None
+        if not isinstance(modules, dict) or not all(isinstance(m, dict) for m in modules.values()):
+            raise EncodingError("a state_dict's _metadata must have a dict for each module")
         if len(self._names) != len(self.entries):
             raise EncodingError("two tensors have the same name")
         if self.words > MAX_WORDS:
@@ -66,7 +80,12 @@ class Layout:
             if not isinstance(name, str):
                 raise EncodingError(f"the key {name!r} is not a string")
             _check_tensor(name, tensor)
-        return cls(tuple(Entry(name, tuple(t.shape), t.dtype) for name, t in template.items()))
+        entries = tuple(Entry(name, tuple(t.shape), t.dtype) for name, t in template.items())
+        modules = {  # less the flag that load_state_dict(assign=True) leaves behind
+            module: {key: fact for key, fact in facts.items() if key != "assign_to_params_buffers"}
+            for module, facts in getattr(template, "_metadata", {}).items()
+        }
+        return cls(entries, json.dumps(modules, skipkeys=True, default=lambda _: None))
 
     @cached_property
     def words(self) -> int:
@@ -96,12 +115,18 @@ class Layout:
                 raise EncodingError(
                     f"{name!r} is on the device '{tensor.device}'; put it on the CPU or on CUDA"
                 )
+            if tensor.data_ptr() == 0 and tensor.numel() > 0:
+                raise EncodingError(f"{name!r} has been freed, as by FSDP; gather the model first")
             tensors.append(tensor)
         return tensors
 
     def empty(self) -> dict[str, Tensor]:
         """Return unfilled CPU tensors in this layout."""
-        return {e.name: torch.empty(e.shape, dtype=e.dtype, device="cpu") for e in self.entries}
+        state = OrderedDict(
+            (e.name, torch.empty(e.shape, dtype=e.dtype, device="cpu")) for e in self.entries
+        )
+        state._metadata = json.loads(self.metadata)  # type: ignore[attr-defined]
+        return state
 
     def write(self, writer: wire.Writer) -> None:
         """Write this as a field of a message."""
@@ -112,6 +137,7 @@ class Layout:
             writer.integer(len(shape))
             for size in shape:
                 writer.integer(size)
+        writer.text(self.metadata)
 
     @classmethod
     def read(cls, reader: wire.Reader) -> Self:
@@ -123,7 +149,7 @@ class Layout:
                 raise EncodingError(f"the dtype {dtype[:40]!r} is unknown")
             shape = tuple(reader.integer() for _ in range(reader.integer(MAX_DIMENSIONS)))
             entries.append(Entry(name, shape, _DTYPES[dtype]))
-        return cls(tuple(entries))
+        return cls(tuple(entries), reader.text())
 
     @cached_property
     def _names(self) -> frozenset[str]:

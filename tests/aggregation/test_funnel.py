@@ -70,7 +70,8 @@ def test_a_full_funnel_refuses_newcomers_but_not_retries(federation):
 
 def test_a_tree_equals_one_funnel(federation):
     uploads, round_ = federation.uploads(), federation.job.round(0)
-    root = ft.Funnel(round_)
+    with torch.inference_mode():
+        root = ft.Funnel(round_)
     root.merge(federation.total(uploads[:1]))
     root.add(uploads[1])
     root.merge(sent(ft.Funnel(round_).close()))

@@ -1,8 +1,11 @@
+import copy
+
 import pytest
 import torch
 
 import falkor_torch as ft
 from tests.aggregation.federation import vector
+from tests.tools import in_a_fork
 
 
 @pytest.fixture
@@ -46,3 +49,15 @@ def test_a_failed_round_does_not_block_the_next(local, updates, error, cause):
     with pytest.raises(error, match=cause):
         local.aggregate(updates)
     assert local.aggregate((i, vector(i), 1) for i in range(3)).mean["w"].item() == 1
+
+
+def test_copies_and_forks_work_and_so_does_the_original(threads):
+    update = {"w": torch.ones(300_000)}
+    local = ft.LocalFederation(update, clients=2, min_clients=2)
+
+    def run(federation):
+        return federation.aggregate((i, update, 1) for i in range(2)).mean["w"][-1].item()
+
+    assert (
+        run(local) == run(copy.deepcopy(local)) == in_a_fork(lambda: run(local)) == run(local) == 1
+    )

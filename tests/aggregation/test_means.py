@@ -2,18 +2,17 @@
 
 import pytest
 import torch
-import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import falkor_torch as ft
 from tests import oracle
-from tests.aggregation.federation import Federation, aggregate, vector
+from tests.aggregation.federation import Federation, aggregate, sent, vector
 from tests.inputs import every_dtype, every_memory_format
 
 
 def test_a_trained_resnet18_loads_strictly():
-    model = torchvision.models.resnet18()
+    model = pytest.importorskip("torchvision").models.resnet18()
     first = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     first["bn1.running_var"][0] = 5739
     first["bn1.num_batches_tracked"] += 375_272
@@ -25,6 +24,17 @@ def test_a_trained_resnet18_loads_strictly():
     model.load_state_dict(mean, strict=True)
     assert model.bn1.running_var[0] == 4304.5
     assert model.bn1.num_batches_tracked == 281_454
+
+
+def test_module_versions_reach_load_state_dict():
+    model = pytest.importorskip("torchvision").models.mnasnet0_5(num_classes=2)
+    state = model.state_dict()
+    model.load_state_dict(state, assign=True)
+    federation = Federation(state, 2)
+    federation.job = sent(federation.job)
+    mean = federation.open(federation.total(federation.uploads())).mean
+    assert mean._metadata == model.state_dict()._metadata
+    model.load_state_dict(mean)
 
 
 @pytest.mark.parametrize(

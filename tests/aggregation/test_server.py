@@ -1,5 +1,4 @@
 import copy
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ import falkor_torch as ft
 from falkor_torch.aggregation import enrolment as enrolments
 from falkor_torch.aggregation.key_table import KeyTable
 from tests.aggregation.federation import Federation, sent, vector
+from tests.tools import in_a_fork
 
 
 def cohorts(federation, number=0):
@@ -91,17 +91,23 @@ def test_a_saved_identity_needs_a_store(federation, save):
         federation.servers[0].share(cohorts(federation)[0])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_server_needs_a_store(federation):
+def test_a_fork_cannot_answer_beside_a_parent_that_has_no_store(federation, tmp_path):
     cohort, _ = cohorts(federation)
-    if (child := os.fork()) == 0:
-        try:
-            federation.servers[0].share(cohort)
-        except ft.ArgumentError:
-            os._exit(0)
-        finally:
-            os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
+    identity = federation.identities[0]
+    for attempt in (
+        lambda: federation.servers[0].share(cohort),
+        lambda: ft.Server(federation.job, identity, store=tmp_path / "store"),
+        identity.to_bytes,
+    ):
+        with pytest.raises(ft.ArgumentError, match="durable store"):
+            in_a_fork(attempt)
+    assert federation.servers[0].share(cohort).cohort_digest == cohort.digest
+
+
+def test_a_server_cannot_be_copied_and_survives_the_attempt(federation):
+    with pytest.raises(ft.ArgumentError, match="cannot be copied"):
+        copy.deepcopy(federation.servers[0])
+    assert federation.open(federation.total(federation.uploads())).clients == 4
 
 
 def test_answers_from_before_it_was_saved_still_bind_an_identity(federation, tmp_path):

@@ -100,3 +100,13 @@ def test_other_files_are_refused_and_left_alone(federation, tmp_path):
         with pytest.raises(ft.StoreError, match=cause):
             restart(federation, tmp_path / name)
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+
+def test_a_relative_path_that_starts_a_new_store_is_reported(
+    federation, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    restart(federation, "store")
+    assert not caplog.text
+    restart(federation, "elsewhere")
+    assert f"empty store at {tmp_path / 'elsewhere'}" in caplog.text

@@ -47,3 +47,10 @@ def test_an_update_that_does_not_fit_is_named(update, cause):
 def test_a_template_that_cannot_be_averaged_is_named(template, cause):
     with pytest.raises(ft.EncodingError, match=cause):
         Layout.of(template)
+
+
+def test_a_freed_tensor_is_named():
+    freed = torch.zeros(2)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ft.EncodingError, match="has been freed"):
+        Layout.of(GOOD).arrange({**GOOD, "fc.bias": freed})

@@ -108,3 +108,12 @@ def test_fold():
     gpu_total = total.cuda()
     assert ops.fold(words.cuda(), gpu_total) == ops.fold(words)
     assert torch.equal(gpu_total.cpu(), words + total)
+
+
+def test_masks_cancel_on_a_gpu(rng):
+    update, encoding = {"w": torch.arange(-5000.0, 5000).cuda() / 4}, ft.Encoding()
+    layout, masks = Layout.of(update), on_gpu(tensors(random_streams(rng, 3)))
+    upload = encoding.mask(layout, update, masks, weight=7, max_clients=2)
+    mean, weight = encoding.open(layout, [upload, ops.negated_mask_sum(*masks, len(upload))], 1)
+    assert weight == 7
+    assert torch.equal(mean["w"], update["w"].cpu())

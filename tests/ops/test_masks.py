@@ -175,5 +175,5 @@ def test_large_outputs_are_recycled_only_once_they_are_free(rng):
     dropped = ft.mask_sum(*tensors(random_streams(rng, 2)), n).data_ptr()
     recycled = ops.zero_words(n, "cpu")
     assert recycled.data_ptr() == dropped
-    assert not recycled.any()
+    assert not recycled.resize_(n + 1)[:n].any()
     np.testing.assert_array_equal(view, oracle.mask_sum(*streams, 9, n - 9))

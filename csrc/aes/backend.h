@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "aes/counter.h"
+#include "aes/round_keys.h"
 
 namespace falkor::aes {
 
@@ -19,6 +19,14 @@ struct Streams {
   }
 };
 
+// `out` may be `in`.
+struct Buffers {
+  const uint8_t* in;
+  uint8_t* out;
+
+  Buffers operator+(size_t bytes) const { return {in + bytes, out + bytes}; }
+};
+
 enum class Write : uint8_t { kSum, kNegatedSum, kAddToOutput };
 
 // No back end branches on a key or indexes memory by one.
@@ -30,6 +38,9 @@ struct Backend {
   // Sums `n` words of one or more streams, from their block `first_block` on, mod 2^64.
   void (*sum_streams)(Streams streams, uint64_t first_block, uint64_t* words, size_t n,
                       Write write);
+
+  // CTR mode, with a key of any size.
+  void (*xor_stream)(const RoundKeys& keys, Counter counter, Buffers buffers, size_t bytes);
 };
 
 extern const Backend kVaes512, kVaes256, kAesNi, kArmV8, kPortable;

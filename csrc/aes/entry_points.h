@@ -51,12 +51,33 @@ FALKOR_ISA void sum_streams(Streams streams, uint64_t first_block, uint64_t* wor
     }
   }
   wipe(schedules);
-  wipe(keystream);
+  keystream.forget_key();
+}
+
+template <class Isa>
+struct XorWithInput {
+  FALKOR_ISA auto operator()(const uint8_t* in, typename Isa::Vector stream) const {
+    return load<typename Isa::Vector>(in) ^ stream;
+  }
+};
+
+template <class Isa, int kKeyRounds = kRounds>
+FALKOR_ISA void xor_stream(const RoundKeys& keys, Counter counter, Buffers buffers, size_t bytes) {
+  if constexpr (kKeyRounds > kFewestRounds) {
+    if (keys.rounds < kKeyRounds)
+      return xor_stream<Isa, kKeyRounds - 2>(keys, counter, buffers, bytes);
+  }
+  Keystream<Isa, kKeyRounds> keystream;
+  for (int round = 0; round <= kKeyRounds; ++round) {
+    keystream.set_round_key(round, load<Block>(keys.columns[round]));
+  }
+  keystream.run(counter, buffers, bytes, XorWithInput<Isa>{});
+  keystream.forget_key();
 }
 
 template <class Isa>
 constexpr Backend make_backend(const char* name, bool (*runs_here)(), size_t vector_bits) noexcept {
-  return {name, runs_here, vector_bits, sum_streams<Isa>};
+  return {name, runs_here, vector_bits, sum_streams<Isa>, xor_stream<Isa>};
 }
 
 }  // namespace falkor::aes

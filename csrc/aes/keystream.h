@@ -3,20 +3,13 @@
 
 #include <algorithm>
 
+#include "aes/backend.h"
 #include "aes/isa.h"
 
 namespace falkor::aes {
 
-// `out` may be `in`.
-struct Buffers {
-  const uint8_t* in;
-  uint8_t* out;
-
-  Buffers operator+(size_t bytes) const { return {in + bytes, out + bytes}; }
-};
-
 // Writes out = mix(in, keystream), straight from the registers that hold the keystream.
-template <class Isa>
+template <class Isa, int kKeyRounds = kRounds>
 class Keystream {
   using Vector = typename Isa::Vector;
 
@@ -42,6 +35,11 @@ class Keystream {
     }
   }
 
+  void forget_key() {
+    wipe(keys_);
+    if (cache_was_filled_) wipe(cache_);
+  }
+
  private:
   static constexpr size_t kInFlight = Isa::kInFlight;
   static constexpr size_t kBatchBlocks = kInFlight * kLanes<Isa>;
@@ -60,22 +58,23 @@ class Keystream {
     return number(counter) + load<Vector>(kLaneIndex);
   }
 
-  [[nodiscard]] FALKOR_ISA Vector after_round_2(Vector numbers) const {
+  [[nodiscard]] FALKOR_ISA static Vector after_round_2(const Vector* keys, Vector numbers) {
     const Vector reverse = Isa::broadcast(Block{0x08090a0b0c0d0e0f, 0x0001020304050607});
-    const Vector state = Isa::first(Isa::shuffle(numbers, reverse), keys_[0]);
-    return Isa::round(Isa::round(state, keys_[0], keys_[1]), keys_[1], keys_[2]);
+    const Vector state = Isa::first(Isa::shuffle(numbers, reverse), keys[0]);
+    return Isa::round(Isa::round(state, keys[0], keys[1]), keys[1], keys[2]);
   }
 
   template <class Mix>
   FALKOR_ISA FALKOR_INLINE void finish(Vector (&batch)[kInFlight], Buffers buffers, Mix mix) const {
     FALKOR_UNROLL
-    for (int round = 3; round < kRounds; ++round) {
+    for (int round = 3; round < kKeyRounds; ++round) {
       FALKOR_UNROLL
       for (Vector& state : batch) state = Isa::round(state, keys_[round - 1], keys_[round]);
     }
     FALKOR_UNROLL
     for (const Vector& state : batch) {
-      store(buffers.out, mix(buffers.in, Isa::last(state, keys_[kRounds - 1], keys_[kRounds])));
+      store(buffers.out,
+            mix(buffers.in, Isa::last(state, keys_[kKeyRounds - 1], keys_[kKeyRounds])));
       buffers = buffers + sizeof(Vector);
     }
   }
@@ -87,7 +86,7 @@ class Keystream {
       Vector batch[kInFlight];
       FALKOR_UNROLL
       for (Vector& state : batch) {
-        state = after_round_2(numbers);
+        state = after_round_2(keys_, numbers);
         numbers += number({0, kLanes<Isa>});
       }
       finish(batch, buffers + (i * kBatchBytes), mix);
@@ -119,7 +118,7 @@ class Keystream {
     Counter window{counter.high, first - (first % kWindowBlocks)};
     fill_cache(window);
     const Vector* last_bytes = cache_ + (first % kWindowBlocks / kLanes<Isa>);
-    Vector base = after_round_2(number(window));
+    Vector base = after_round_2(keys_, number(window));
 
     for (; done + kBatchBytes <= bytes; done += kBatchBytes) {
       Vector batch[kInFlight];
@@ -128,7 +127,7 @@ class Keystream {
       if (last_bytes == cache_ + kWindowVectors) {
         last_bytes = cache_;
         window.low += kWindowBlocks;
-        base = after_round_2(number(window));
+        base = after_round_2(keys_, number(window));
       }
       finish(batch, buffers + done, mix);
     }
@@ -136,17 +135,19 @@ class Keystream {
   }
 
   FALKOR_ISA void fill_cache(Counter window) {
-    const Vector base = after_round_2(number(window));
+    cache_was_filled_ = true;
+    const Vector base = after_round_2(keys_, number(window));
     Vector numbers = consecutive_numbers(window);
     for (Vector& entry : cache_) {
-      entry = after_round_2(numbers) ^ base;
+      entry = after_round_2(keys_, numbers) ^ base;
       numbers += number({0, kLanes<Isa>});
     }
   }
 
-  Vector keys_[kRounds + 1];
+  Vector keys_[kKeyRounds + 1];
   Vector cache_[kWindowVectors];  // what each value of the last counter byte adds after round 2
   alignas(Vector) uint8_t last_batch_[kBatchBytes] = {};
+  bool cache_was_filled_ = false;
 };
 
 }  // namespace falkor::aes

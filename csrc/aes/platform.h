@@ -14,10 +14,12 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "ring words are little-
 #define FALKOR_SHARED __host__ __device__ __forceinline__
 #define FALKOR_UNROLL _Pragma("unroll")
 #define FALKOR_ROLLED _Pragma("unroll 1")
+#define FALKOR_EACH_LANE FALKOR_UNROLL
 #else
 #define FALKOR_SHARED FALKOR_INLINE
 #define FALKOR_UNROLL _Pragma("GCC unroll 64")
 #define FALKOR_ROLLED _Pragma("GCC unroll 1")
+#define FALKOR_EACH_LANE FALKOR_ROLLED  // so that the loop itself becomes one vector step
 #endif
 
 namespace falkor {
@@ -41,6 +43,16 @@ FALKOR_SHARED To bit_cast(const From& value) {
 }
 
 FALKOR_SHARED constexpr uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
+
+template <class T>
+FALKOR_SHARED constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+FALKOR_SHARED constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
 
 // Zeroes a secret that is about to go out of scope, which a plain memset need not do.
 template <class T>

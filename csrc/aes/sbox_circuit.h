@@ -7,7 +7,7 @@ namespace falkor::aes {
 
 // bit[k] holds bit k of many bytes.
 template <class Plane>
-FALKOR_INLINE void substitute(Plane (&bit)[8]) {
+FALKOR_SHARED void substitute(Plane (&bit)[8]) {
   const Plane x0 = bit[7], x1 = bit[6], x2 = bit[5], x3 = bit[4];
   const Plane x4 = bit[3], x5 = bit[2], x6 = bit[1], x7 = bit[0];
 

@@ -6,7 +6,7 @@
 
 #include <cuda_runtime.h>
 
-#include "aes/counter.h"
+#include "aes/round_keys.h"
 
 #define FALKOR_DEVICE __device__ __forceinline__
 
@@ -19,8 +19,6 @@ constexpr uint32_t kTableBytes = 256 * kTableRowBytes;
 struct RoundTable {
   uint32_t column[256];  // MixColumns of (S[x], 0, 0, 0)
 };
-
-constexpr uint32_t times_two(uint32_t a) { return ((a << 1) ^ ((a >> 7) * 0x1b)) & 0xff; }
 
 constexpr RoundTable make_round_table() noexcept {
   uint32_t power[255] = {}, log[256] = {};

@@ -8,14 +8,6 @@
 
 namespace falkor::kernels {
 
-struct Float16 {
-  uint16_t bits;
-};
-
-struct BFloat16 {
-  uint16_t bits;
-};
-
 // Calls visit with a pointer to the segment's numbers, of the type that its format names.
 template <class Visit>
 auto with_numbers(const Segment& segment, const Visit& visit) {
@@ -82,20 +74,8 @@ class Encoder {
 
   FALKOR_SHARED Encoded operator()(float x) const { return (*this)(static_cast<double>(x)); }
 
-  FALKOR_SHARED Encoded operator()(BFloat16 x) const {
-    return (*this)(bit_cast<float>(uint32_t{x.bits} << 16));
-  }
-
-  // A subnormal is taken as a normal less its leading 1: subnormal floats may be flushed to zero.
-  FALKOR_SHARED Encoded operator()(Float16 x) const {
-    const uint32_t bits = x.bits, exponent = bits & 0x7c00;
-    const uint32_t subnormal = -static_cast<uint32_t>(exponent == 0);
-    const uint32_t special = -static_cast<uint32_t>(exponent == 0x7c00);
-    const uint32_t wide = ((bits & 0x7fff) << 13) + (112U << 23) + (subnormal & (1U << 23));
-    const float magnitude =
-        bit_cast<float>(wide | (special & 0x7f800000)) - bit_cast<float>(subnormal & (113U << 23));
-    return (*this)(bit_cast<float>(bit_cast<uint32_t>(magnitude) | ((bits & 0x8000) << 16)));
-  }
+  FALKOR_SHARED Encoded operator()(Float16 x) const { return (*this)(static_cast<float>(x)); }
+  FALKOR_SHARED Encoded operator()(BFloat16 x) const { return (*this)(static_cast<float>(x)); }
 
   FALKOR_SHARED Encoded operator()(int64_t x) const {
     const auto word = static_cast<uint64_t>(x);

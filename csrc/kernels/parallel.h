@@ -38,7 +38,7 @@ void for_each_tile(Cpu cpu, size_t n, size_t tile, const Task& task) {
 
 #ifdef __x86_64__
 template <class Body>
-__attribute__((target("avx2"), flatten)) auto with_avx2(const Body& body) {
+__attribute__((target("avx2,bmi2"), flatten)) auto with_avx2(const Body& body) {
   return body();
 }
 #endif

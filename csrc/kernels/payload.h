@@ -5,12 +5,11 @@
 #include <vector>
 
 #include "kernels/checksum.h"
+#include "kernels/numbers.h"
 
 namespace falkor::kernels {
 
-enum class Format : uint8_t { kFloat64, kFloat32, kFloat16, kBFloat16, kInt64, kUInt64 };
-
-// One tensor's numbers, which take the words from `position` on.
+// One tensor's numbers, floats or 64-bit integers, which take the words from `position` on.
 struct Segment {
   void* data;
   Format format;

@@ -33,10 +33,11 @@ source_folders = [path for path in Path("csrc").glob("**") if path.is_dir()]
 
 setup(
     packages=[
-        *find_packages(include=["falkor_torch*"]),
+        *find_packages(include=["falkor_torch*"], exclude=["*.torchcsprng"]),
+        "torchcsprng",
         *(".".join(("falkor_torch", *folder.parts)) for folder in source_folders),
     ],
-    package_dir={"falkor_torch.csrc": "csrc"},
+    package_dir={"falkor_torch.csrc": "csrc", "torchcsprng": "falkor_torch/torchcsprng"},
     package_data={"": ["py.typed", "*.h", "*.cpp", "*.cuh", "*.cu"]},
     # pip's isolated build has no torch, and one that it fetched might not be the user's.
     ext_modules=[Extension("falkor_torch._native.prebuilt", [])] if find_spec("torch") else [],

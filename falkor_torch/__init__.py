@@ -1,4 +1,4 @@
-"""Secure aggregation for federated learning in PyTorch, on fast AES kernels."""
+"""Secure aggregation and a secure random generator for PyTorch, on fast AES kernels."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from falkor_torch.errors import (
     ProtocolError,
     StoreError,
 )
-from falkor_torch.ops import derive_keys, mask_sum
+from falkor_torch.ops import aes_ctr, derive_keys, mask_sum, secure_generator, seeded_generator
 
 if TYPE_CHECKING:
     from falkor_torch.aggregation import (
@@ -58,9 +58,12 @@ __all__ = [
     "Share",
     "StoreError",
     "Upload",
+    "aes_ctr",
     "derive_keys",
     "mask_sum",
     "reconstruct",
+    "secure_generator",
+    "seeded_generator",
 ]
 
 _HOMES = {"Encoding": "encoding", "Identity": "crypto", "PublicIdentity": "crypto"}

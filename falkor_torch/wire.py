@@ -35,6 +35,7 @@ class Kind(IntEnum):
     COHORT = 6
     MASKED_SUM = 7
     SHARE = 8
+    # 9 is the state of a generator, which the native library reads and writes.
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

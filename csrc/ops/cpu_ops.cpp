@@ -1,4 +1,5 @@
 // Gives the schemas in falkor_torch/ops their CPU kernels.
+#include "ops/cipher.h"
 #include "ops/cpu_scope.h"
 #include "ops/masks.h"
 #include "ops/open_mean.h"
@@ -18,6 +19,7 @@ std::tuple<std::string, std::vector<std::string>> aes_backends() {
 TORCH_LIBRARY_FRAGMENT(falkor, library) { library.def("aes_backends", aes_backends); }
 
 TORCH_LIBRARY_IMPL(falkor, CPU, library) {
+  register_ciphers<CpuScope>(library);
   register_masks<CpuScope>(library);
   register_payload<CpuScope>(library);
   library.impl("open_mean", open_mean<CpuScope>);

@@ -24,7 +24,7 @@ std::tuple<int64_t, int64_t, bool> open_mean(at::TensorList parts, at::TensorLis
     decoded.push_back(type == mean.scalar_type()
                           ? mean
                           : with_huge_pages(at::empty(mean.sizes(), mean.options().dtype(type))));
-    job.means.push_back({decoded.back().mutable_data_ptr(), format_of(type).value(),
+    job.means.push_back({decoded.back().mutable_data_ptr(), format_of(type),
                          kernels::payload_words(job.means), static_cast<size_t>(mean.numel())});
   }
   for (const at::Tensor& part : parts) {

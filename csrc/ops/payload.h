@@ -1,7 +1,6 @@
 // The ops on masked vectors that run on every device: falkor::mask_update and falkor::fold.
 #pragma once
 
-#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
@@ -11,35 +10,20 @@
 
 namespace falkor::ops {
 
-inline at::Tensor as_real(const at::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
-}
-
-inline std::optional<kernels::Format> format_of(at::ScalarType type) {
-  switch (type) {
-    case at::kDouble: return kernels::Format::kFloat64;
-    case at::kFloat: return kernels::Format::kFloat32;
-    case at::kHalf: return kernels::Format::kFloat16;
-    case at::kBFloat16: return kernels::Format::kBFloat16;
-    case at::kLong: return kernels::Format::kInt64;
-    case at::kUInt64: return kernels::Format::kUInt64;
-    default: return std::nullopt;
-  }
-}
-
 // What the kernel cannot read where it lies, torch widens into the tensor's own place in `words`.
 // So any dtype, strides and device work, and none costs a temporary copy.
 inline kernels::Segment readable_segment(at::Tensor numbers, const at::Tensor& words,
                                          int64_t position) {
   const at::ScalarType type = numbers.scalar_type();
-  if (!format_of(type) || !numbers.is_contiguous() || numbers.device() != words.device()) {
+  const bool readable = is_plain_float(type) || type == at::kLong || type == at::kUInt64;
+  if (!readable || !numbers.is_contiguous() || numbers.device() != words.device()) {
     const at::ScalarType integer = type == at::kUInt64 ? type : at::kLong;
     numbers = words.narrow(0, position, numbers.numel())
                   .view(numbers.is_floating_point() ? at::kDouble : integer)
                   .view(numbers.sizes())
                   .copy_(numbers);
   }
-  return {const_cast<void*>(numbers.const_data_ptr()), format_of(numbers.scalar_type()).value(),
+  return {const_cast<void*>(numbers.const_data_ptr()), format_of(numbers.scalar_type()),
           static_cast<size_t>(position), static_cast<size_t>(numbers.numel())};
 }
 

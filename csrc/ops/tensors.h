@@ -2,11 +2,38 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/view_as_real.h>
 
 #include "aes/backend.h"
 #include "kernels/device.h"
+#include "kernels/numbers.h"
 
 namespace falkor::ops {
+
+inline at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+inline bool is_plain_float(at::ScalarType type) {
+  return type == at::kDouble || type == at::kFloat || type == at::kHalf || type == at::kBFloat16;
+}
+
+// For a plain float, an integer or a bool.
+inline kernels::Format format_of(at::ScalarType type) {
+  switch (type) {
+    case at::kDouble: return kernels::Format::kFloat64;
+    case at::kFloat: return kernels::Format::kFloat32;
+    case at::kHalf: return kernels::Format::kFloat16;
+    case at::kBFloat16: return kernels::Format::kBFloat16;
+    case at::kLong: return kernels::Format::kInt64;
+    case at::kUInt64: return kernels::Format::kUInt64;
+    case at::kInt:
+    case at::kUInt32: return kernels::Format::kInt32;
+    case at::kShort:
+    case at::kUInt16: return kernels::Format::kInt16;
+    default: return kernels::Format::kInt8;
+  }
+}
 
 constexpr int64_t kAnyWidth = -1;
 

@@ -31,25 +31,31 @@ def define(schema: str, fake: Callable[..., object] | None = None) -> Callable[.
         _native.load(_RECIPES[backend])
         return op.redispatch(keys, *args, **kwargs)
 
+    _library.impl(name, load_and_retry, "CompositeExplicitAutograd", with_keyset=True)
+    if fake is not None:
+        torch.library.register_fake(op, fake, lib=_library)
+    return _with_our_errors(op)
+
+
+def call_cpu_library(name: str, *args: object) -> Any:  # noqa: ANN401
+    """Call an op that the CPU library declares itself, since no device dispatches to it."""
+    _native.load(_native.CPU)
+    return _with_our_errors(getattr(torch.ops.falkor, name))(*args)
+
+
+def _with_our_errors(op: Callable[..., object]) -> Callable[..., Any]:
     def call(*args: object, **kwargs: object) -> object:
         try:
             return op(*args, **kwargs)
         except ValueError as error:
             raise ArgumentError(str(error)) from None
 
-    _library.impl(name, load_and_retry, "CompositeExplicitAutograd", with_keyset=True)
-    if fake is not None:
-        torch.library.register_fake(op, fake, lib=_library)
     return call
 
 
 def aes_backends() -> tuple[str, list[str]]:
     """Return the CPU's AES back end in use, and all that it can run, fastest first."""
-    _native.load(_native.CPU)
-    try:
-        in_use, usable = torch.ops.falkor.aes_backends()
-    except ValueError as error:
-        raise ArgumentError(str(error)) from None
+    in_use, usable = call_cpu_library("aes_backends")
     return in_use, usable
 
 

@@ -1,0 +1,66 @@
+"""Real `torch.Generator` objects that draw from AES-256-CTR."""
+
+import copyreg
+import hashlib
+from typing import Any, cast
+
+import torch
+
+from falkor_torch.errors import ArgumentError, checked_integer
+from falkor_torch.ops.cipher import KeyBytes, cpu_tensor
+from falkor_torch.ops.registry import call_cpu_library, define
+
+_STATE_BYTES = 64
+_STATE_MAGIC = b"FLKR"
+
+# The generator lives in the CPU library, and reaches a GPU through this.
+define("draw(Tensor(a!) out, Tensor request, Tensor[] parameters) -> ()")
+
+
+def secure_generator(key: KeyBytes | None = None) -> torch.Generator:
+    """Return a cryptographically secure generator, for tensors on the CPU and on GPUs.
+
+    Args:
+        key: With none, every call takes a new key from the operating system, and the generator
+            holds no secret. With 32 secret bytes, or 16 that are then hashed, everyone who has the
+            key draws the same numbers. Each call to this function starts that stream again.
+    """
+    if key is None:
+        return _make("system_generator")
+    tensor = cpu_tensor("key", key).detach().resolve_conj().resolve_neg()
+    if tensor.is_meta or tensor.nbytes not in {16, 32}:
+        raise ArgumentError(f"key must hold 16 or 32 bytes, not {tensor.nbytes} on {tensor.device}")
+    data = bytes(tensor.contiguous().view(-1).view(torch.uint8).tolist())
+    data = hashlib.sha256(data).digest() if len(data) == 16 else data
+    return _make("keyed_generator", cpu_tensor("key", data))
+
+
+def seeded_generator(seed: int) -> torch.Generator:
+    """Return a generator that repeats for the same 64-bit seed. It is for tests, not secrets."""
+    seed = checked_integer("seed", seed, -(2**63), 2**64 - 1)
+    return _make("seeded_generator").manual_seed(seed)
+
+
+def restore_generator(state: bytes) -> torch.Generator:
+    """Rebuild a generator from the bytes of its `get_state()`. Pickles refer to this by name."""
+    return _make("restored_generator", cpu_tensor("state", state))
+
+
+def is_ours(generator: torch.Generator) -> bool:
+    """Tell our generators from torch's own, which have the same type."""
+    state = generator.get_state()
+    return len(state) == _STATE_BYTES and bytes(state[:4].tolist()) == _STATE_MAGIC
+
+
+def _make(op: str, *arguments: torch.Tensor) -> torch.Generator:
+    return cast(torch.Generator, call_cpu_library(op, *arguments))
+
+
+def _reduce(generator: torch.Generator) -> Any:  # noqa: ANN401
+    # torch's own way would rebuild ours as a Mersenne Twister.
+    if is_ours(generator):
+        return restore_generator, (bytes(generator.get_state().tolist()),)
+    return generator.__reduce__()
+
+
+copyreg.pickle(torch.Generator, _reduce)

@@ -56,3 +56,44 @@ def every_memory_format():
         "scalar": torch.tensor(2.5),
         "complex_scalar": torch.tensor(2.5 - 1j),
     }
+
+
+def raw_bytes(tensor):
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def _spread(like, low, high):
+    return torch.linspace(low, high, like.numel(), device="cpu").view(like.shape).to(like)
+
+
+# Each takes a float matrix that gives the shape, dtype and device, and a generator.
+RANDOM_OPS = {
+    "random_": lambda x, g: x.random_(generator=g),
+    "random_.to": lambda x, g: x.random_(100, generator=g),
+    "random_.from": lambda x, g: x.random_(-5, None, generator=g),
+    "uniform_": lambda x, g: x.uniform_(-1, 3, generator=g),
+    "normal_": lambda x, g: x.normal_(1, 2, generator=g),
+    "log_normal_": lambda x, g: x.log_normal_(0, 1, generator=g),
+    "cauchy_": lambda x, g: x.cauchy_(generator=g),
+    "exponential_": lambda x, g: x.exponential_(2, generator=g),
+    "geometric_": lambda x, g: x.geometric_(0.1, generator=g),
+    "bernoulli_.float": lambda x, g: x.bernoulli_(0.3, generator=g),
+    "bernoulli_.Tensor": lambda x, g: x.bernoulli_(_spread(x, 0, 1), generator=g),
+    "bernoulli": lambda x, g: torch.bernoulli(_spread(x, 0, 1), generator=g),
+    "normal.Tensor_float": lambda x, g: torch.normal(_spread(x, -1, 1), 2.0, generator=g),
+    "normal.float_Tensor": lambda x, g: torch.normal(1.0, _spread(x, 0, 2), generator=g),
+    "normal.Tensor_Tensor": lambda x, g: torch.normal(*[_spread(x, 0, 2)] * 2, generator=g),
+    "poisson": lambda x, g: torch.poisson(_spread(x, 0, 40), g),
+    "binomial": lambda x, g: torch.binomial(torch.full_like(x, 90), _spread(x, 0, 1), g),
+    "_standard_gamma": lambda x, g: torch._standard_gamma(_spread(x, 0.1, 4), g),
+    "_sample_dirichlet": lambda x, g: torch._sample_dirichlet(_spread(x, 0.1, 4), g),
+    "multinomial": lambda x, g: torch.multinomial(_spread(x, 1, 2), 3, generator=g),
+    "multinomial.replacing": lambda x, g: torch.multinomial(
+        _spread(x, 0, 2) + 1, 9, True, generator=g
+    ),
+    "randperm": lambda x, g: torch.randperm(x.numel(), generator=g, device=x.device),
+    "rand_like": lambda x, g: torch.rand_like(x, generator=g),
+    "randint_like": lambda x, g: torch.randint_like(x, 3, 50, generator=g),
+    "rrelu": lambda x, g: torch.rrelu(_spread(x, -2, 1), training=True, generator=g),
+    "_fused_dropout": lambda x, g: torch._fused_dropout(_spread(x, 1, 2), 0.5, g)[0],
+}

@@ -69,3 +69,16 @@ def assert_is_mean(mean, updates, weights, fraction_bits=24):
                 assert abs(found - exact) <= 2.0 ** -(fraction_bits + 1) + info.eps * size, name
             else:
                 assert found == round(exact), name
+
+
+def legacy_encrypt(key, mode, data):
+    """torchcsprng's format: zero padding, and for CTR a little-endian counter from 0."""
+    data += bytes(-len(data) % 16)
+    encrypt = Cipher(algorithms.AES(key), modes.ECB()).encryptor().update
+    if mode == "ecb":
+        return encrypt(data)
+    return xor(data, encrypt(b"".join(i.to_bytes(16, "little") for i in range(len(data) // 16))))
+
+
+def xor(a, b):
+    return (np.frombuffer(a, np.uint8) ^ np.frombuffer(b, np.uint8)).tobytes()

@@ -50,16 +50,27 @@ def test_the_resnet_example_names_a_missing_file(tmp_path):
     assert "has no train-images-idx3-ubyte.gz" in done.stderr
 
 
+def test_the_opacus_example():
+    found = figures("examples/opacus_secure_mode.py", "--quick")
+    assert found["accuracy"] > 0.5
+    assert 0 < found["epsilon"] < 10
+
+
+def test_the_replicated_shares_example():
+    found = figures("examples/replicated_shares.py", "--quick")
+    assert (found["max_error"], found["masks_repeated"]) == (0, 0)
+
+
 def test_the_benchmarks_run():
     if not Path("/usr/include/openssl/evp.h").exists():
         unavailable("OpenSSL's headers are not installed")
     rows = figures("-m", "benchmarks", "--quick")
-    assert all(row["ratio"] > 0 and "target" in row for row in rows)
-    for work in ("mask_sum", "derive_keys", "Client.mask", "Server.share", "Funnel.add"):
+    assert all(row["ratio"] > 0 for row in rows if row["target"] is not None)
+    for work in ("mask_sum", "derive_keys", "Client.mask", "Server.share", "Funnel.add", "normal_"):
         assert any(row["name"].startswith(work) and row["target"] for row in rows)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/generators.md"])
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

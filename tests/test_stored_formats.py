@@ -3,6 +3,8 @@
 The identities among them were made for this test, and protect nothing.
 """
 
+import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 import falkor_torch as ft
+from tests.inputs import RANDOM_OPS
 
 V1 = Path(__file__).parent / "stored" / "v1"
 
@@ -40,3 +43,14 @@ def test_version_1(tmp_path):
         finish(new_total(0))
     assert finish(total)["w"].tolist() == [1.5, -3]
     assert finish(new_total(1))["n"] == 7
+
+
+def test_version_1_of_a_generator_draws_what_it_drew():
+    expected = json.loads((V1 / "generator-draws.json").read_text())
+    pickled = pickle.loads((V1 / "generator.pickle").read_bytes())
+    restored = ft.secure_generator(bytes(32))
+    restored.set_state(torch.tensor(list((V1 / "generator").read_bytes()), dtype=torch.uint8))
+    for generator in (pickled, restored):
+        for name, values in expected.items():
+            found = RANDOM_OPS[name](torch.zeros(1, 4), generator).flatten().tolist()
+            assert found == pytest.approx(values, rel=1e-6), name

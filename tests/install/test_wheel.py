@@ -44,6 +44,8 @@ def test_from_a_git_url_it_compiles_at_first_use(checkout, venv):
     install(venv, f"git+file://{checkout}")
     shutil.rmtree(checkout)
     assert falkor(venv, "demo", "--quick")["max_error"] < 1e-6
+    program = "import torchcsprng; print(torchcsprng.__file__)"
+    assert run(venv / "bin/python", "-c", program, cwd=venv).stdout.startswith(str(venv))
     assert falkor(venv, "info")["cpu_library"].startswith(str(venv / "cache"))
 
 

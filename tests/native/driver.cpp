@@ -2,7 +2,9 @@
 #include <map>
 #include <string>
 
+#include "kernels/cipher.h"
 #include "kernels/derive_keys.h"
+#include "kernels/draw.h"
 #include "kernels/mask_sum.h"
 #include "kernels/mask_update.h"
 #include "pipe.h"
@@ -83,6 +85,90 @@ void serve_mask_update() {
   write_blob(refused);
 }
 
+// The data is processed where it lies, `skipped` bytes into its allocation.
+void serve_aes_ctr() {
+  const auto key = read_blob(), iv = read_blob();
+  auto data = read_blob();
+  const size_t skipped = read_integer();
+  aes_ctr(device(), {{key.data(), key.size()},
+                     aes::Counter::from_iv(iv.data()),
+                     {data.data() + skipped, data.data() + skipped},
+                     data.size() - skipped});
+  write_blob(data);
+}
+
+void serve_legacy_cipher() {
+  const auto key = read_blob(), in = read_blob();
+  std::vector<uint8_t> out(read_integer());
+  legacy_cipher(device(), {{key.data(), key.size()},
+                           static_cast<LegacyMode>(read_integer()),
+                           {in.data(), out.data()},
+                           in.size(),
+                           out.size()});
+  write_blob(out);
+}
+
+template <class Real>
+Sampler make_sampler(const std::string& name, const std::vector<double>& p) {
+  const auto a = static_cast<Real>(p.at(0)), b = static_cast<Real>(p.at(1));
+  const std::map<std::string, Sampler> samplers = {
+      {"bernoulli", Bernoulli{{}, static_cast<int64_t>(std::fmod(p[0], 1) * 0x1p62)}},
+      {"geometric", Geometric{{}, p[0], p[1]}},
+      {"uniform", Uniform<Real>{{}, a, b, a + b}},
+      {"normal", Normal<Real>{{}, a, b}},
+      {"log_normal", LogNormal<Real>{{}, a, b}},
+      {"cauchy", Cauchy<Real>{{}, a, b}},
+      {"exponential", Exponential<Real>{{}, a}},
+      {"bernoulli_each", BernoulliEach{}},
+      {"poisson", Poisson{}},
+      {"binomial", Binomial{}},
+      {"gamma", Gamma{{}, false, p[0]}},
+  };
+  return samplers.at(name);
+}
+
+void serve_draw() {
+  const auto call = read_blob<Call>().at(0);
+  const auto name = read_blob<char>();
+  const auto scalars = read_blob<double>();
+  const uint64_t range = read_integer();
+  auto first = read_blob<double>(), second = read_blob<double>();
+  auto out = read_blob();
+  const auto format = static_cast<Format>(read_integer());
+  const Sampler sampler = name.empty() ? integers(range, static_cast<int64_t>(scalars.at(0)))
+                          : format == Format::kFloat64
+                              ? make_sampler<double>({name.begin(), name.end()}, scalars)
+                              : make_sampler<float>({name.begin(), name.end()}, scalars);
+  draw(device(), call, sampler,
+       {{out.data(), format},
+        read_integer(),
+        {{first.data(), Format::kFloat64}, {second.data(), Format::kFloat64}}});
+  write_blob(out);
+}
+
+// What chosen bits become, which no key could be found to produce.
+void serve_edges() {
+  std::vector<float> values;
+  for (const TwoWords bits : read_blob<TwoWords>()) {
+    float normal[2];
+    Normal<float>{{}, 0, 1}(bits, normal);
+    values.insert(values.end(), {normal[0], normal[1], exponential<float>(bits.first)});
+  }
+  write_blob(values);
+}
+
+void serve_elementary() {
+  std::vector<double> values;
+  for (const double x : read_blob<double>()) {
+    const auto narrow = static_cast<float>(x);
+    values.insert(values.end(),
+                  {elementary::exp(x), elementary::log(fabs(x)), elementary::log1p(fabs(x)),
+                   elementary::exp(narrow), static_cast<float>(Float16(narrow)),
+                   static_cast<float>(BFloat16(narrow))});
+  }
+  write_blob(values);
+}
+
 #ifdef CUDA_SHIM
 void serve_card() {
   shim::processors = read_integer();
@@ -123,6 +209,11 @@ int main() {  // NOLINT(bugprone-exception-escape): the test then fails, with it
       {"mask_sum", serve_mask_sum},
       {"derive_keys", serve_derive_keys},
       {"fold", serve_fold},
+      {"aes_ctr", serve_aes_ctr},
+      {"legacy_cipher", serve_legacy_cipher},
+      {"draw", serve_draw},
+      {"edges", serve_edges},
+      {"elementary", serve_elementary},
       {"mask_update", serve_mask_update},
 #ifdef CUDA_SHIM
       {"card", serve_card},

@@ -68,7 +68,8 @@ class Driver:
         )
 
     def call(self, name, *arguments, returns=()):
-        for argument in (name.encode(), *arguments):
+        for argument in (name, *arguments):
+            argument = argument.encode() if isinstance(argument, str) else argument
             if isinstance(argument, int):
                 self.process.stdin.write(argument.to_bytes(8, "little"))
             else:

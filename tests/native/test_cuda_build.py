@@ -43,7 +43,7 @@ def test_it_registers_the_ops_without_the_cpu_library(library):
 import torch, falkor_torch
 torch.ops.load_library({str(library)!r})
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-for name in ("mask_sum", "derive_keys", "mask_update", "fold"):
+for name in ("mask_sum", "derive_keys", "mask_update", "fold", "draw", "aes_ctr", "legacy_cipher"):
     print(has_kernel("falkor::" + name, "CUDA"), has_kernel("falkor::" + name, "CPU"))
 """
     assert set(python("-c", program).stdout.splitlines()) == {"True False"}
@@ -71,8 +71,12 @@ def innermost_loop_with_most_loads(instructions):
 
 
 def test_no_aes_kernel_spills(sm90_kernels):
-    kernels = {name: code for name, code in sm90_kernels.items() if "mask_sum" in name}
-    assert len(kernels) == 10
+    kernels = {
+        name: code
+        for name, code in sm90_kernels.items()
+        if re.search("mask_sum|draw_|xor_blocks", name)
+    }
+    assert len(kernels) == 10 + 21 + 1
     for name, code in kernels.items():
         assert not {"STL", "LDL"} & {op for _, op, _ in code}, name
 

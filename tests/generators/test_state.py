@@ -1,0 +1,136 @@
+"""Seeds, state, copies and forks."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import falkor_torch as ft
+from falkor_torch import ops
+from tests.tools import in_a_fork, python
+
+KEY = bytes(range(32))
+REPEATING = [lambda: ft.secure_generator(KEY), lambda: ft.seeded_generator(7)]
+COPIES = [
+    copy.copy,
+    copy.deepcopy,
+    torch.Generator.clone_state,
+    lambda generator: pickle.loads(pickle.dumps(generator)),
+    lambda generator: pickle.loads(ForkingPickler.dumps(generator)),
+]
+
+
+def draw(generator, n=2):
+    return tuple(torch.empty(n, dtype=torch.int64).random_(generator=generator)[-2:].tolist())
+
+
+def test_they_are_real_generators():
+    for generator in (ft.secure_generator(), *(make() for make in REPEATING)):
+        assert type(generator) is torch.Generator
+
+
+def test_the_system_generator_never_repeats():
+    generator = ft.secure_generator()
+    state = generator.get_state()
+    drawn = [draw(generator.set_state(state)) for _ in range(100)]
+    drawn += [draw(make_copy(generator)) for make_copy in COPIES]
+    with ThreadPoolExecutor(4) as pool:
+        drawn += pool.map(draw, [generator] * 200)
+    for _ in range(5):
+        drawn += [draw(generator), in_a_fork(lambda: draw(generator)), draw(generator)]
+    assert len(set(drawn)) == len(drawn)
+
+
+def test_the_system_generators_state_holds_no_secret():
+    generator = ft.secure_generator()
+    draw(generator)
+    assert bytes(generator.get_state().tolist()) == b"FLKR\x09\x00\x01\x00" + bytes(56)
+    assert all(ops.is_ours(make_copy(generator)) for make_copy in COPIES)
+
+
+@pytest.mark.parametrize("make", REPEATING)
+@pytest.mark.parametrize("make_copy", COPIES)
+def test_a_copy_continues_the_stream(make, make_copy):
+    generator = make()
+    first, twin, state = draw(generator), make_copy(generator), generator.get_state()
+    assert first != draw(generator) == draw(twin) == draw(make().set_state(state))
+
+
+def test_a_pickle_opens_in_a_process_that_has_imported_nothing():
+    generator = ft.secure_generator(KEY)
+    program = f"""
+import pickle, torch
+print(torch.randint(2**62, (), generator=pickle.loads({pickle.dumps(generator)})).item())
+"""
+    assert int(python("-c", program).stdout) == torch.randint(2**62, (), generator=generator)
+
+
+@pytest.mark.parametrize("make_copy", COPIES)
+def test_torchs_own_generators_still_copy(make_copy):
+    generator = torch.Generator().manual_seed(3)
+    assert draw(make_copy(generator)) == draw(generator)
+
+
+def test_a_keyed_generator_refuses_to_repeat_its_parent():
+    generator = ft.secure_generator(KEY)
+    for use in (draw, *COPIES):
+        with pytest.raises(RuntimeError, match="came through a fork"):
+            in_a_fork(lambda use=use: use(generator))
+    assert in_a_fork(lambda: draw(ft.secure_generator(KEY))) == draw(generator)
+
+
+def test_a_seeded_generator_continues_in_a_fork_after_threads_have_run(threads):
+    generator = ft.seeded_generator(1)
+    draw(generator, 10**6)
+    assert in_a_fork(lambda: draw(generator, 10**6)) == draw(generator, 10**6)
+
+
+def test_all_64_bits_of_a_seed_count():
+    seeds = [0, *(2**bit for bit in range(64)), 2**32 + 1, 2**64 - 1]
+    generators = [ft.seeded_generator(seed) for seed in seeds]
+    assert [generator.initial_seed() for generator in generators] == seeds
+    assert len(set(map(draw, generators))) == len(seeds)
+    assert draw(generators[0].manual_seed(-1)) == draw(ft.seeded_generator(2**64 - 1))
+    fresh = generators[0].seed()
+    assert draw(generators[0]) == draw(ft.seeded_generator(fresh))
+
+
+@pytest.mark.parametrize("key", [None, KEY])
+def test_a_secure_generator_has_no_seed(key):
+    generator = ft.secure_generator(key)
+    for call in (lambda: generator.manual_seed(1), generator.initial_seed, generator.seed):
+        with pytest.raises(RuntimeError, match="has no seed"):
+            call()
+
+
+def test_a_state_cannot_change_a_generators_kind():
+    generators = [ft.secure_generator(), *(make() for make in REPEATING), torch.Generator()]
+    for source in generators:
+        for target in generators:
+            if source is not target:
+                with pytest.raises(RuntimeError):
+                    target.set_state(source.get_state())
+
+
+def test_the_last_call_number_does_not_wrap():
+    generator = ft.secure_generator(KEY)
+    generator.set_offset(2**64 - 1)
+    with pytest.raises(RuntimeError, match="used up"):
+        draw(generator)
+
+
+@given(st.integers(0, 70), st.binary(max_size=8), st.integers(1, 80) | st.just(64))
+def test_an_edited_state_is_refused_or_restored_as_it_is(place, patch, size):
+    state = bytearray(ft.secure_generator(KEY).get_state().tolist()) + bytes(16)
+    state[place : place + len(patch)] = patch
+    try:
+        restored = ops.restore_generator(bytes(state[:size]))
+    except RuntimeError as error:
+        assert "state" in str(error)  # noqa: PT017
+    else:
+        assert bytes(restored.get_state().tolist()) == state[:size]

@@ -1,9 +1,10 @@
 PYTHON ?= python3
+PYTHON38 ?= python3.8
 VENV := .venv
 BIN := $(VENV)/bin
 NATIVE_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test bench lint format gpu-check
+.PHONY: demo test bench torchcsprng lint format gpu-check
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
@@ -14,6 +15,11 @@ test: $(VENV)/extra-test
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks
+
+# The real torchcsprng, for the benchmarks to time. It needs torch 1.8.1, and so an old Python.
+torchcsprng:
+	$(PYTHON38) -m venv $(VENV)/torchcsprng
+	$(VENV)/torchcsprng/bin/pip install --quiet torchcsprng==0.2.1
 
 lint: $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff check

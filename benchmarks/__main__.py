@@ -12,7 +12,7 @@ from rich.table import Table
 from benchmarks.measure import Row
 from falkor_torch import ops
 
-CPU_SUITES = ("kernels", "roles", "memory", "scale")
+CPU_SUITES = ("kernels", "roles", "memory", "scale", "generators")
 GPU_SUITES = ("cuda",)
 
 
@@ -32,17 +32,23 @@ def main(suites: tuple[str, ...], quick: bool, as_json: bool) -> None:
     for suite in suites or CPU_SUITES + GPU_SUITES * torch.cuda.is_available():
         torch.set_num_threads(1)
         for row in importlib.import_module(f"benchmarks.{suite}").run(quick):
-            progress.print(f"{row.ratio:7.2f}x  {row.name}", markup=False, soft_wrap=True)
+            progress.print(f"{_ratio(row):>8}  {row.name}", markup=False, soft_wrap=True)
             rows.append(row)
 
     table = Table("Work", "Ours", "Baseline", "Ratio", "Target", "", title=title, box=box.MARKDOWN)
     for row in rows:
         target = "" if row.target is None else f"{row.target:.3g}"
-        verdict = "" if row.target is None else "met" if row.ratio >= row.target else "MISSED"
-        table.add_row(row.name, row.ours, row.baseline, f"{row.ratio:.2f}", target, verdict)
+        verdict = (
+            "" if row.target is None else "met" if (row.ratio or 0) >= row.target else "MISSED"
+        )
+        table.add_row(row.name, row.ours, row.baseline, _ratio(row), target, verdict)
     Console(width=None if progress.is_terminal else 200).print(table)
     if as_json:
         print(json.dumps([row._asdict() for row in rows]))
+
+
+def _ratio(row: Row) -> str:
+    return "" if row.ratio is None else f"{row.ratio:.2f}"
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The CUDA kernels beside one core of the same machine."""
+"""The CUDA kernels beside one core of the same machine, and beside torch's own."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -35,6 +36,8 @@ def run(quick: bool) -> Iterator[Row]:
     )
     yield time_row(f"derive_keys x 1,000,000, {card} vs a CPU core", gpu, cpu, None)
 
+    yield from _generators(card, repeats)
+
     if find_spec("cryptography") and find_spec("torchvision"):
         from benchmarks.parties import Parties, resnet18
 
@@ -42,6 +45,30 @@ def run(quick: bool) -> Iterator[Row]:
         on_card = Parties({name: tensor.cuda() for name, tensor in model.items()}, 1, "cuda")
         gpu, cpu = best_times(waited_for(on_card.upload), Parties(model, 1).upload, repeats=repeats)
         yield time_row(f"Client.mask, ResNet-18, {card} vs a CPU core", gpu, cpu, None)
+
+
+def _generators(card: str, repeats: int) -> Iterator[Row]:
+    n, secure = 10**8, ft.secure_generator()
+    for op, dtype in (
+        ("random_", torch.int64),
+        ("uniform_", torch.float32),
+        ("normal_", torch.float32),
+    ):
+        draw = getattr(torch.empty(n, dtype=dtype, device="cuda"), op)
+        ours, philox = best_times(
+            waited_for(partial(draw, generator=secure)), waited_for(draw), repeats=repeats
+        )
+        yield rate_row(
+            f"{op}, {n:,}, {card} vs torch's Philox", n * dtype.itemsize, ours, philox, None
+        )
+
+    data = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    ours, copy = best_times(
+        waited_for(lambda: ft.aes_ctr(data, bytes(32), bytes(16), out=data)),
+        waited_for(data.bitwise_not_),
+        repeats=repeats,
+    )
+    yield rate_row(f"aes_ctr, 1 GiB, {card} vs a pass over its memory", len(data), ours, copy, None)
 
 
 def waited_for(call: Callable[[], object]) -> Callable[[], None]:

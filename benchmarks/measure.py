@@ -16,12 +16,15 @@ T = TypeVar("T")
 
 
 class Row(NamedTuple):
-    """One comparison. It meets its target if the ratio is at least that."""
+    """One comparison. It meets its target if the ratio is at least that.
+
+    A baseline that is only quoted has no ratio.
+    """
 
     name: str
     ours: str
     baseline: str
-    ratio: float
+    ratio: float | None
     target: float | None
 
 
@@ -44,7 +47,7 @@ def time_row(name: str, ours: float, baseline: float, target: float | None) -> R
 
 def rate_row(name: str, size: float, ours: float, baseline: float, target: float | None) -> Row:
     """Compare two times for the same number of bytes."""
-    rates = (f"{size / seconds / 1e9:.1f} GB/s" for seconds in (ours, baseline))
+    rates = (f"{size / seconds / 1e9:.3g} GB/s" for seconds in (ours, baseline))
     return Row(name, next(rates), next(rates), baseline / ours, target)
 
 
@@ -80,6 +83,8 @@ def _resident_peak() -> int:
 
 
 def _duration(seconds: float) -> str:
+    if seconds < 1e-6:
+        return f"{seconds * 1e9:.3g} ns"
     if seconds < 1e-3:
         return f"{seconds * 1e6:.3g} µs"
     return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"

@@ -28,3 +28,12 @@ extern "C" void mask_sum(const uint8_t* keys, const uint8_t* ivs, size_t count, 
   }
   EVP_CIPHER_CTX_free(context);
 }
+
+extern "C" void aes_ctr(const uint8_t* key, const uint8_t* iv, const uint8_t* in, uint8_t* out,
+                        int bytes) {
+  EVP_CIPHER_CTX* context = EVP_CIPHER_CTX_new();
+  EVP_EncryptInit_ex(context, EVP_aes_256_ctr(), nullptr, key, iv);
+  int written = 0;
+  EVP_EncryptUpdate(context, out, &written, in, bytes);
+  EVP_CIPHER_CTX_free(context);
+}

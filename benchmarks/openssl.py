@@ -25,6 +25,7 @@ def _library() -> ctypes.CDLL:
         library = ctypes.CDLL(path)
     library.version.restype = ctypes.c_char_p
     library.mask_sum.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_size_t] * 2, ctypes.c_void_p]
+    library.aes_ctr.argtypes = [*[ctypes.c_void_p] * 4, ctypes.c_int]
     return library
 
 
@@ -43,3 +44,8 @@ def mask_sum(keys: Tensor, ivs: Tensor, n: int) -> Tensor:
 def keystreams(keys: Tensor, ivs: Tensor, n: int) -> None:
     """Make the keystreams alone, without keeping them."""
     _library().mask_sum(keys.data_ptr(), ivs.data_ptr(), len(keys), n, None)
+
+
+def aes_ctr(data: Tensor, key: bytes, iv: bytes, out: Tensor) -> None:
+    """Do the work of `ft.aes_ctr` with a 32-byte key."""
+    _library().aes_ctr(key, iv, data.data_ptr(), out.data_ptr(), data.nbytes)

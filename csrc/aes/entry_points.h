@@ -9,8 +9,8 @@ namespace falkor::aes {
 
 template <class Isa>
 struct AddToInput {
-  FALKOR_ISA auto operator()(const uint8_t* in, typename Isa::Vector stream) const {
-    return load<typename Isa::Vector>(in) + stream;
+  FALKOR_ISA auto operator()(Buffers at, typename Isa::Vector stream) const {
+    return load<typename Isa::Vector>(at.in) + stream;
   }
 };
 
@@ -18,7 +18,7 @@ template <class Isa>
 struct AddToConstant {
   uint64_t constant;
 
-  FALKOR_ISA auto operator()(const uint8_t* /*in*/, typename Isa::Vector stream) const {
+  FALKOR_ISA auto operator()(Buffers /*at*/, typename Isa::Vector stream) const {
     return stream + constant;
   }
 };
@@ -56,8 +56,12 @@ FALKOR_ISA void sum_streams(Streams streams, uint64_t first_block, uint64_t* wor
 
 template <class Isa>
 struct XorWithInput {
-  FALKOR_ISA auto operator()(const uint8_t* in, typename Isa::Vector stream) const {
-    return load<typename Isa::Vector>(in) ^ stream;
+  FALKOR_ISA auto operator()(Buffers at, typename Isa::Vector stream) const {
+    // These buffers come from memory, and the rounds fill the window that would look ahead.
+    constexpr size_t kAhead = 1024;
+    __builtin_prefetch(at.in + kAhead);
+    __builtin_prefetch(at.out + kAhead, 1);
+    return load<typename Isa::Vector>(at.in) ^ stream;
   }
 };
 

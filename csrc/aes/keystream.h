@@ -8,7 +8,7 @@
 
 namespace falkor::aes {
 
-// Writes out = mix(in, keystream), straight from the registers that hold the keystream.
+// Writes out = mix(buffers, keystream), straight from the registers that hold the keystream.
 template <class Isa, int kKeyRounds = kRounds>
 class Keystream {
   using Vector = typename Isa::Vector;
@@ -73,8 +73,7 @@ class Keystream {
     }
     FALKOR_UNROLL
     for (const Vector& state : batch) {
-      store(buffers.out,
-            mix(buffers.in, Isa::last(state, keys_[kKeyRounds - 1], keys_[kKeyRounds])));
+      store(buffers.out, mix(buffers, Isa::last(state, keys_[kKeyRounds - 1], keys_[kKeyRounds])));
       buffers = buffers + sizeof(Vector);
     }
   }

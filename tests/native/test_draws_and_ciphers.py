@@ -22,7 +22,7 @@ def check_draw(driver, expected, name="", scalars=(0, 0), size=0, parameters=(()
     generator.set_offset(CALL)
     values = expected(generator)
     request = KEY + CALL.to_bytes(8, "little"), name, np.array(scalars, np.float64), size
-    arrays = [np.array(each, np.float64) for each in parameters]
+    arrays = [torch.as_tensor(each).double().numpy() for each in parameters]
     out = bytes(values.nbytes), FORMATS.index(values.dtype), len(values)
     (found,) = driver.call("draw", *request, *arrays, *out, returns=[np.uint8])
     assert found.tobytes() == raw_bytes(values), (name, values.dtype)

@@ -1,5 +1,6 @@
 """The CUDA kernels beside one core of the same machine, and beside torch's own."""
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 import falkor_torch as ft
+from benchmarks import bytewise_aes
 from benchmarks.measure import Row, best_times, random_bytes, rate_row, time_row
 
 PAPER_SHAPE = (254_555, 186_657)
@@ -48,19 +50,21 @@ def run(quick: bool) -> Iterator[Row]:
 
 
 def _generators(card: str, repeats: int) -> Iterator[Row]:
-    n, secure = 10**8, ft.secure_generator()
-    for op, dtype in (
-        ("random_", torch.int64),
-        ("uniform_", torch.float32),
-        ("normal_", torch.float32),
-    ):
-        draw = getattr(torch.empty(n, dtype=dtype, device="cuda"), op)
-        ours, philox = best_times(
-            waited_for(partial(draw, generator=secure)), waited_for(draw), repeats=repeats
+    n, secure, key = 10**8, ft.secure_generator(), os.urandom(32)
+    draws = [("random_", torch.int64, 20), ("uniform_", torch.float32, 20)]
+    for op, dtype, target in [*draws, ("normal_", torch.float32, None)]:
+        out = torch.empty(n, dtype=dtype, device="cuda")
+        ours, philox, bytewise = best_times(
+            waited_for(partial(getattr(out, op), generator=secure)),
+            waited_for(getattr(out, op)),
+            waited_for(partial(bytewise_aes.fill, out, key)),
+            repeats=repeats,
         )
-        yield rate_row(
-            f"{op}, {n:,}, {card} vs torch's Philox", n * dtype.itemsize, ours, philox, None
-        )
+        if ft.aes_ctr(out, key, bytes(16), out=out).view(torch.int32).any():
+            raise AssertionError("the byte-wise kernel differs from aes_ctr")
+        name = f"{op}, {n:,}, {card}"
+        yield rate_row(f"{name} vs torch's Philox", out.nbytes, ours, philox, None)
+        yield rate_row(f"{name} vs byte-wise AES", out.nbytes, ours, bytewise, target)
 
     data = torch.empty(2**30, dtype=torch.uint8, device="cuda")
     ours, copy = best_times(

@@ -80,6 +80,10 @@ def test_any_dtype_and_in_place(mode, threads):
         (lambda: csprng.decrypt(zeros(20), zeros(20), KEY, "aes128", "ctr"), "need 32"),
         (lambda: csprng.encrypt(zeros(16), zeros(16), zeros(32), "aes128", "ctr"), "16 bytes"),
         (lambda: csprng.encrypt(zeros(16), zeros(16), KEY, "aes256", "ctr"), "aes128"),
+        (
+            lambda: csprng.encrypt(zeros(8).expand(2, 8), zeros(16), KEY, "aes128", "ctr"),
+            "expanded",
+        ),
         (lambda: csprng.encrypt(zeros(16), zeros(16), KEY, "aes128", "cbc"), "ecb"),
     ],
 )

@@ -65,7 +65,9 @@ void aes_ctr(const at::Tensor& data, const at::Tensor& key, const at::Tensor& iv
   kernels::AesCtr job{round_keys(key), counter, {}, data.nbytes()};
   with_buffers(data, out, [&](aes::Buffers buffers) {
     job.buffers = buffers;
-    kernels::aes_ctr(Scope(data.device()).where(), job);
+    const Scope scope(data.device());
+    Scope::refuse_graph_capture();
+    kernels::aes_ctr(scope.where(), job);
   });
   wipe(job.keys);
 }
@@ -77,6 +79,8 @@ void legacy_cipher(const at::Tensor& data, const at::Tensor& key, int64_t mode,
   TORCH_CHECK_VALUE(
       ceil_div(data.nbytes(), aes::kBlockBytes) == ceil_div(out.nbytes(), aes::kBlockBytes),
       "the input and the output must have the same number of 16-byte blocks");
+  TORCH_CHECK_VALUE(mode >= 0 && mode <= static_cast<int64_t>(kernels::LegacyMode::kCtr),
+                    "no mode ", mode);
   kernels::LegacyCipher job{
       round_keys(key), static_cast<kernels::LegacyMode>(mode), {}, data.nbytes(), out.nbytes()};
   with_buffers(data, out, [&](aes::Buffers buffers) {

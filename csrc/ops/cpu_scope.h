@@ -13,6 +13,8 @@ namespace falkor::ops {
 struct CpuScope {
   explicit CpuScope(c10::Device /*cpu*/) {}
 
+  static void refuse_graph_capture() {}
+
   [[nodiscard]] static kernels::Cpu where() {
     return {fork_depth() == 0 ? at::get_num_threads() : 1};
   }

@@ -1,6 +1,4 @@
 // Gives the schemas in falkor_torch/ops their CUDA kernels.
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-
 #include "ops/cipher.h"
 #include "ops/cuda_scope.h"
 #include "ops/draw_request.h"
@@ -12,9 +10,7 @@ namespace {
 
 void draw(const at::Tensor& out, const at::Tensor& request, at::TensorList parameters) {
   const CudaScope scope(out.device());
-  TORCH_CHECK(c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None,
-              "a falkor_torch generator cannot be captured in a CUDA graph, as every replay would "
-              "repeat its numbers; draw them outside the graph, into a tensor that it reads");
+  CudaScope::refuse_graph_capture();
   DrawRequest::of(request).run(scope.where(), out, parameters);
 }
 

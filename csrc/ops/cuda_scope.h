@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -14,6 +15,14 @@ class CudaScope {
 
   [[nodiscard]] kernels::Gpu where() const {
     return {c10::cuda::getCurrentCUDAStream(guard_.current_device().index()).stream()};
+  }
+
+  // For kernels whose key is among their arguments.
+  static void refuse_graph_capture() {
+    TORCH_CHECK(
+        c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None,
+        "falkor_torch's generators and aes_ctr cannot be captured in a CUDA graph, as every "
+        "replay would repeat the keystream; call them outside it, on tensors that it uses");
   }
 
  private:

@@ -34,9 +34,16 @@ _legacy_cipher = define(
 )
 
 
+def _check_dense(name: str, tensor: Tensor) -> None:
+    check_type(name, tensor, Tensor)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ArgumentError(f"{name} is sparse or nested; convert it, as with .to_dense()")
+
+
 def cpu_tensor(name: str, value: KeyBytes) -> Tensor:
     """Return a key or an IV as a CPU tensor of any dtype, without showing it in an error."""
     if isinstance(value, Tensor):
+        _check_dense(name, value)
         return value if value.is_meta else value.cpu()
     if not isinstance(value, bytes | bytearray | memoryview):
         raise ArgumentError(f"{name} must be bytes or a tensor, not {type(value).__name__}")
@@ -57,12 +64,14 @@ def aes_ctr(data: Tensor, key: KeyBytes, iv: KeyBytes, *, out: Tensor | None = N
         out: A tensor with as many bytes, on the same device. It may be `data`.
 
     Returns:
-        `out`, or else a new tensor with the shape and dtype of `data`.
+        `out`, or else a new tensor with the shape and dtype of `data`. For bools it is uint8,
+        since copying a bool tensor turns every byte into 0 or 1.
     """
-    check_type("data", data, Tensor)
+    _check_dense("data", data)
     if out is None:
-        out = torch.empty_like(data, memory_format=torch.contiguous_format)
-    check_type("out", out, Tensor)
+        dtype = torch.uint8 if data.dtype == torch.bool else data.dtype
+        out = torch.empty_like(data, dtype=dtype, memory_format=torch.contiguous_format)
+    _check_dense("out", out)
     with torch.no_grad():
         _aes_ctr(data, cpu_tensor("key", key), cpu_tensor("iv", iv), out)
     return out

@@ -64,3 +64,4 @@ def _reduce(generator: torch.Generator) -> Any:  # noqa: ANN401
 
 
 copyreg.pickle(torch.Generator, _reduce)
+torch.serialization.add_safe_globals([restore_generator])  # for torch.load

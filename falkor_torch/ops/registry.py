@@ -29,6 +29,8 @@ def define(schema: str, fake: Callable[..., object] | None = None) -> Callable[.
         if backend not in _RECIPES:
             raise ArgumentError(f"{name} takes dense CPU or CUDA tensors, not {backend} ones")
         _native.load(_RECIPES[backend])
+        if not op.has_kernel_for_dispatch_key(keys.highestPriorityTypeId()):
+            raise ArgumentError(f"{name} has no {backend} kernel")
         return op.redispatch(keys, *args, **kwargs)
 
     _library.impl(name, load_and_retry, "CompositeExplicitAutograd", with_keyset=True)

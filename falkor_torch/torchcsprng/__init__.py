@@ -3,22 +3,22 @@
 import torch
 from torch import Tensor
 
-import falkor_torch
 from falkor_torch import _native, ops
 from falkor_torch.errors import ArgumentError, BuildError, check_type
 
+from .version import __version__, git_version
+
 __all__ = [
+    "__version__",
     "aes128_key_tensor",
     "create_const_generator",
     "create_mt19937_generator",
     "create_random_device_generator",
     "decrypt",
     "encrypt",
+    "git_version",
     "supports_cuda",
 ]
-
-__version__ = f"0.2.1+falkor.{falkor_torch.__version__}"
-git_version = f"falkor_torch-{falkor_torch.__version__}"
 
 _BLOCK_BYTES = 16
 
@@ -106,4 +106,9 @@ def _run(
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
     """Follow torchcsprng, which walks a tensor by its strides and not by its shape."""
-    return tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
+    strides = tensor.stride()
+    if tensor.numel() and any(
+        stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape, strict=True)
+    ):
+        raise ArgumentError("an expanded tensor has no order in memory; call .contiguous() on it")
+    return tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))

@@ -35,7 +35,7 @@ def plausible_argument(schema, argument):
     ).float()
 
 
-@pytest.mark.parametrize("schema", random_ops())
+@pytest.mark.parametrize("schema", list(random_ops()))
 def test_every_schema_with_a_generator_draws_from_it_once(schema):
     op = getattr(getattr(torch.ops.aten, schema.name[6:]), schema.overload_name or "default")
 
@@ -182,6 +182,21 @@ def test_odd_parameters_end_at_once(g):
         torch.testing.assert_close(
             found, torch.tensor(expected).float(), equal_nan=True, atol=0, rtol=0
         )
+
+
+def test_normal_fills_out_in_its_own_shape_and_dtype(g):
+    out = torch.normal(torch.zeros(1).half(), 1.0, generator=g, out=torch.empty(5).double())
+    assert len(out.unique()) == 5
+    assert not torch.equal(out, out.float().double())
+
+
+def test_zero_weights_are_refused_when_subnormals_are_flushed(g):
+    torch.set_flush_denormal(True)
+    try:
+        with pytest.raises(RuntimeError, match="sum of probabilities"):
+            torch.multinomial(torch.zeros(3), 2, True, generator=g)
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_probabilities_may_overlap_the_output(g):

@@ -1,6 +1,7 @@
 """Seeds, state, copies and forks."""
 
 import copy
+import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
@@ -9,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 import falkor_torch as ft
 from falkor_torch import ops
@@ -59,6 +61,19 @@ def test_a_copy_continues_the_stream(make, make_copy):
     generator = make()
     first, twin, state = draw(generator), make_copy(generator), generator.get_state()
     assert first != draw(generator) == draw(twin) == draw(make().set_state(state))
+
+
+def test_a_checkpoint_loads_with_torchs_defaults():
+    generator, file = ft.secure_generator(KEY), io.BytesIO()
+    torch.save({"generator": generator}, file)
+    assert draw(torch.load(io.BytesIO(file.getvalue()))["generator"]) == draw(generator)
+
+
+def test_a_state_is_real_under_a_fake_tensor_mode():
+    generator = ft.secure_generator(KEY)
+    with FakeTensorMode():
+        state = generator.get_state()
+    assert torch.equal(state, generator.get_state())
 
 
 def test_a_pickle_opens_in_a_process_that_has_imported_nothing():

@@ -57,12 +57,21 @@ def test_more_than_four_gigabytes():
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA Graph is empty")
-@pytest.mark.parametrize("name", ["normal_", "randperm"])
-def test_capture_in_a_graph_is_refused(name):
+@pytest.mark.parametrize(
+    "call",
+    [
+        RANDOM_OPS["normal_"],
+        RANDOM_OPS["randperm"],
+        torch.poisson,
+        lambda out, _: ft.aes_ctr(out, KEY, IV),
+    ],
+)
+def test_capture_in_a_graph_is_refused(call):
     out, generator = torch.zeros(4, 4, device="cuda"), ft.secure_generator()
-    RANDOM_OPS[name](out, generator)
+    call(out, generator)
+    out.zero_()
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
-        RANDOM_OPS[name](out, generator)
+        call(out, generator)
 
 
 @pytest.mark.parametrize("key_bytes", [16, 24, 32])

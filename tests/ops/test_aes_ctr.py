@@ -60,10 +60,13 @@ def test_it_equals_openssl(key_bytes, size, distance_to_wrap, seed):
 def test_any_dtype_and_strides_there_and_back():
     for name, tensor in {**every_dtype(), **every_memory_format()}.items():
         found = ft.aes_ctr(tensor, KEY, IV)
-        assert (found.dtype, found.shape) == (tensor.dtype, tensor.shape)
+        dtype = torch.uint8 if tensor.dtype == torch.bool else tensor.dtype
+        assert (found.dtype, found.shape) == (dtype, tensor.shape)
         if tensor.numel():
             assert raw_bytes(found) == encrypted(tensor), name
-        torch.testing.assert_close(ft.aes_ctr(found, KEY, IV), tensor, rtol=0, atol=0)
+        torch.testing.assert_close(
+            ft.aes_ctr(found.clone(), KEY, IV), tensor.to(dtype), rtol=0, atol=0
+        )
 
 
 def test_out_may_be_the_data_or_overlap_it_or_have_gaps(threads):
@@ -91,6 +94,7 @@ def test_out_may_be_the_data_or_overlap_it_or_have_gaps(threads):
         ({"iv": bytes(12)}, "iv must have 16 bytes, not 12"),
         ({"iv": None}, "iv must be bytes or a tensor"),
         ({"data": b"plain text"}, "data must be of type Tensor"),
+        ({"data": torch.ones(4).to_sparse()}, "data is sparse"),
         ({"out": torch.empty(5)}, "the 16 bytes that data has, not 20"),
         ({"out": torch.empty(4, device="meta")}, "meta"),
     ],

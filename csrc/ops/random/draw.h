@@ -39,6 +39,11 @@ inline void draw_contiguous(const at::Tensor& out, const DrawRequest& request,
   wipe(*static_cast<DrawRequest*>(bytes.mutable_data_ptr()));
 }
 
+// For work that reaches a GPU's kernels late or never: drawing nothing there makes the same check.
+inline void refuse_graph_capture(const at::Tensor& like) {
+  if (like.is_cuda()) draw_contiguous(at::empty({0}, like.options()), {}, {});
+}
+
 // Takes exactly one call number. Values go to the elements in row-major order, whatever the
 // strides. Parameters are floats that broadcast to `out`.
 inline void draw(const at::Tensor& out, const Generator& generator, const kernels::Sampler& sampler,

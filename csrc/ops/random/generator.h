@@ -1,9 +1,9 @@
 // The state behind a falkor_torch generator: a key and a count of calls, or nothing at all.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 
 #include "kernels/draw.h"
 #include "ops/random/system_keys.h"
@@ -38,6 +38,7 @@ struct GeneratorState {
   static GeneratorState read(const c10::TensorImpl& bytes) {
     at::detail::check_rng_state(bytes);
     constexpr size_t kVersionAt = 6;
+    TORCH_CHECK(!bytes.is_python_dispatch(), "a generator state must be a plain tensor");
     const auto* data = static_cast<const char*>(bytes.data());
     const GeneratorState blank;
     TORCH_CHECK(bytes.numel() >= 8 && std::memcmp(data, blank.header, kVersionAt) == 0,
@@ -127,7 +128,8 @@ class SecureGenerator final : public c10::GeneratorImpl {
 
   [[nodiscard]] c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     check_not_inherited();
-    const at::Tensor bytes = at::empty({sizeof state_}, at::device(at::kCPU).dtype(at::kByte));
+    // Not through the dispatcher, where a mode could hand back a tensor with no memory.
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof state_}, at::kByte);
     store(bytes.mutable_data_ptr(), state_);
     return bytes.getIntrusivePtr();
   }

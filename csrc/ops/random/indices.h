@@ -20,9 +20,7 @@ inline at::Tensor& randperm_out(int64_t n, Generator g, at::Tensor& out) {
     skip_call(g);
     return out;
   }
-  // Drawing nothing on a GPU still refuses to be captured in a graph.
-  if (!out.is_cpu()) draw_contiguous(out.narrow(0, 0, 0), {}, {});
-
+  refuse_graph_capture(out);
   const bool direct = out.is_cpu() && out.is_contiguous() && out.scalar_type() == at::kLong;
   const at::Tensor order =
       with_huge_pages(direct ? out : at::empty({n}, at::device(at::kCPU).dtype(at::kLong)));
@@ -66,10 +64,11 @@ inline at::Tensor multinomial(const at::Tensor& self, int64_t count, bool replac
       "invalid multinomial distribution: probability tensor contains either `inf`, `nan` or "
       "element < 0");
   constexpr const char* kNoMass = "invalid multinomial distribution (sum of probabilities <= 0)";
-  TORCH_CHECK(self.size(-1) > 0, kNoMass);
   const at::Tensor rows = self.dim() == 1 ? self.unsqueeze(0) : self;
+  if (rows.size(0) == 0) return counted(at::empty({0, count}, self.options().dtype(at::kLong)), g);
+  TORCH_CHECK(rows.size(1) > 0, kNoMass);
   const at::Tensor largest = rows.amax(-1, /*keepdim=*/true);
-  TORCH_CHECK(all_within(largest, std::numeric_limits<double>::denorm_min(), INFINITY), kNoMass);
+  TORCH_CHECK(all_within(largest.gt(0), 1, 1), kNoMass);
 
   const at::Tensor weights =
       at::empty(rows.sizes(), rows.options().dtype(at::kDouble)).copy_(rows).div_(largest);

@@ -153,13 +153,19 @@ at::Tensor normal(Mean mean, Std std, Generator g) {
   return counted(at::native::templates::normal_impl<NormalKernel, void>(mean, std, g), g);
 }
 
+// The template writes the noise first, which would destroy a mean or a deviation that lies in
+// `out`.
+inline at::Tensor apart_from(const at::Tensor& out, const at::Tensor& parameter) {
+  return parameter.is_alias_of(out) ? parameter.clone() : parameter;
+}
+
+inline double apart_from(const at::Tensor& /*out*/, double parameter) { return parameter; }
+
 template <class Mean, class Std>
 at::Tensor& normal_out(Mean mean, Std std, Generator g, at::Tensor& out) {
-  // The template writes the noise first, which would destroy a mean or a deviation that is `out`.
-  const at::Tensor result = normal<Mean, Std>(mean, std, g);
-  at::native::resize_output(out, result.sizes());
-  check_dtype("normal", out, out.is_floating_point() || out.is_complex());
-  return out.copy_(result);
+  return counted(at::native::templates::normal_out_impl<NormalKernel, void>(
+                     out, apart_from(out, mean), apart_from(out, std), g),
+                 g);
 }
 
 inline void register_scalar_distributions(torch::Library& library) {

@@ -17,6 +17,7 @@ namespace falkor::ops {
 // NaN is within no range. On a GPU this waits for the answer.
 inline bool all_within(const at::Tensor& values, double low, double high) {
   if (values.is_meta() || values.numel() == 0) return true;
+  refuse_graph_capture(values);
   return values.min().item<double>() >= low && values.max().item<double>() <= high;
 }
 
@@ -33,7 +34,7 @@ inline at::Tensor& bernoulli_each(at::Tensor& self, const at::Tensor& p, Generat
   check_real("bernoulli_", self);
   check_float("bernoulli's probabilities", p);
   TORCH_CHECK(all_within(p, 0, 1), "Expected p_in >= 0 && p_in <= 1 to be true, but got false.");
-  draw(self, g, kernels::BernoulliEach{}, {p});
+  draw(self, g, kernels::BernoulliEach{}, {p.to(self.device())});
   return self;
 }
 
@@ -95,7 +96,7 @@ inline at::Tensor rrelu(const at::Tensor& self, at::Tensor& noise, const at::Sca
     return at::leaky_relu(self, (low + high) / 2);
   }
   check_float("rrelu_with_noise", self);
-  noise.uniform_(low, high, std::move(g)).masked_fill_(self.gt(0), 1);
+  noise.uniform_(low, high, std::move(g)).masked_fill_(self.le(0).logical_not_(), 1);
   return self.mul(noise).to(self.dtype());
 }
 

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import pkgutil
 
 import click
 import torch
@@ -9,15 +10,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+import benchmarks.suites
 from benchmarks.measure import Row
 from falkor_torch import ops
 
-CPU_SUITES = ("kernels", "roles", "memory", "scale", "generators")
-GPU_SUITES = ("cuda",)
+SUITES = [suite.name for suite in pkgutil.iter_modules(benchmarks.suites.__path__)]
 
 
 @click.command()
-@click.argument("suites", nargs=-1, type=click.Choice(CPU_SUITES + GPU_SUITES))
+@click.argument("suites", nargs=-1, type=click.Choice(SUITES))
 @click.option(
     "--quick", is_flag=True, help="Fewer repeats, and fewer clients at the largest scale."
 )
@@ -29,9 +30,9 @@ def main(suites: tuple[str, ...], quick: bool, as_json: bool) -> None:
     progress = Console(stderr=True, highlight=False)
     title = f"torch {torch.__version__}, back end {ops.aes_backends()[0]}"
     rows: list[Row] = []
-    for suite in suites or CPU_SUITES + GPU_SUITES * torch.cuda.is_available():
+    for suite in suites or [s for s in SUITES if s != "cuda" or torch.cuda.is_available()]:
         torch.set_num_threads(1)
-        for row in importlib.import_module(f"benchmarks.{suite}").run(quick):
+        for row in importlib.import_module(f"benchmarks.suites.{suite}").run(quick):
             progress.print(f"{_ratio(row):>8}  {row.name}", markup=False, soft_wrap=True)
             rows.append(row)
 

@@ -1,19 +1,14 @@
 """The command line, the examples and the benchmarks, as users start them."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 
-from tests.tools import ROOT, python, unavailable
+from tests.tools import ROOT, figures, python, unavailable
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 RESNET_EXAMPLE = "examples/resnet18_fashion_mnist.py"
-
-
-def figures(*arguments, **environment):
-    return json.loads(python(*arguments, "--json", **environment).stdout.splitlines()[-1])
 
 
 def test_the_demo_learns_as_well_as_plain_fedavg():
@@ -64,7 +59,9 @@ def test_the_replicated_shares_example():
 def test_the_benchmarks_run():
     if not Path("/usr/include/openssl/evp.h").exists():
         unavailable("OpenSSL's headers are not installed")
-    rows = figures("-m", "benchmarks", "--quick")
+    rows = figures(
+        "-m", "benchmarks", "--quick", "kernels", "roles", "memory", "scale", "generators"
+    )
     assert all(row["ratio"] > 0 for row in rows if row["target"] is not None)
     for work in ("mask_sum", "derive_keys", "Client.mask", "Server.share", "Funnel.add", "normal_"):
         assert any(row["name"].startswith(work) and row["target"] for row in rows)

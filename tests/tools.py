@@ -1,5 +1,6 @@
 """Runs other programs, for tests."""
 
+import json
 import os
 import pickle
 import shutil
@@ -33,6 +34,10 @@ def run(*command, check=True, cwd=ROOT, **environment):
 
 def python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def figures(*arguments, **environment):
+    return json.loads(python(*arguments, "--json", **environment).stdout.splitlines()[-1])
 
 
 def in_a_fork(call):

@@ -23,7 +23,7 @@ from benchmarks.measure import (
     time_row,
 )
 
-TORCHCSPRNG_PYTHON = Path(__file__).parents[1] / ".venv/torchcsprng/bin/python"
+TORCHCSPRNG_PYTHON = Path(__file__).parents[2] / ".venv/torchcsprng/bin/python"
 TORCHCSPRNG_VALUES = 100_000
 # As measured on an AMD EPYC (Zen 3), for where it is not installed.
 TORCHCSPRNG_QUOTES = {
@@ -101,7 +101,7 @@ def _beside_torchcsprng(repeats: int) -> Iterator[Row]:
     draws["randperm"] = partial(torch.randperm, n)
     theirs = {}
     if TORCHCSPRNG_PYTHON.exists():
-        script = Path(__file__).with_name("time_torchcsprng.py")
+        script = Path(__file__).parents[1] / "time_torchcsprng.py"
         theirs = json.loads(subprocess.check_output([TORCHCSPRNG_PYTHON, "-I", script, str(n)]))
     for op, draw in draws.items():
         (ours,) = best_times(partial(draw, generator=generator), repeats=repeats)

@@ -15,17 +15,15 @@ PREBUILT_FOLDER = PACKAGE / "_native" / "prebuilt"
 
 # No -std=, since torch picks its own. No -march=, since caches and images move between CPUs.
 # Fused multiply-adds would make words and samples differ from one device to the next.
-CXX_FLAGS: tuple[str, ...] = (
+CXX_FLAGS = (
     "-O3",
     "-fno-strict-aliasing",
     "-ffp-contract=off",
     "-Wno-psabi",
     "-fopenmp",
-)
-CXX_FLAGS += (
-    "-fno-math-errno",
+    "-fno-math-errno",  # these two let loops vectorise, and change no result
     "-fno-trapping-math",
-)  # these let loops vectorise, and change no result
+)
 NVCC_FLAGS = ("-O3", "-fmad=false")
 
 
@@ -50,5 +48,5 @@ class Recipe:
         return f"falkor_{self.device}_{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
 
 
-CPU = Recipe("cpu", ("ops/random/*.cpp", "ops/cpu_*.cpp", "kernels/*.cpp", "aes/*.cpp"))
+CPU = Recipe("cpu", ("ops/random/*.cpp", "ops/cpu_*.cpp", "kernels/**/*.cpp", "aes/*.cpp"))
 CUDA = Recipe("cuda", ("ops/cuda_*.cpp", "kernels/cuda/*.cu"))

@@ -1,0 +1,1 @@
+"""Each module here is a suite: its `run(quick)` yields rows."""

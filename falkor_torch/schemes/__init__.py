@@ -1,0 +1,7 @@
+"""Other protocols for secure aggregation, as party programs, and the blocks that they share."""
+
+from falkor_torch.schemes.member import Member, session_of
+from falkor_torch.schemes.protocol import INPUT, Protocol, Round, Total
+from falkor_torch.schemes.setting import Setting
+
+__all__ = ["INPUT", "Member", "Protocol", "Round", "Setting", "Total", "session_of"]

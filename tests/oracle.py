@@ -49,8 +49,29 @@ def encode(tensors, weight, fraction_bits=24):
         for tensor in tensors
         for x in numbers(tensor)
     ]
-    words += [weight, 1]
+    return with_trailer(words, weight)
+
+
+def with_trailer(payload, weight):
+    words = [*payload, weight, 1]
     return np.array(words + checksums(words), np.int64)
+
+
+def encode_in_pairs(tensors, weight, fraction_bits, seed):
+    def lane(x, index):
+        coin = (seed + index) % 2**32
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            coin = (coin ^ coin >> shift) * factor % 2**32
+        return (round(weight * x * 2.0 ** (fraction_bits + 32)) + coin) // 2**32
+
+    words = []
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            lanes = [lane(x, i) for i, x in enumerate([*numbers(tensor), 0], 2 * len(words))]
+            words += [a + b * 2**32 for a, b in zip(lanes[::2], lanes[1::2], strict=False)]
+        else:
+            words += [weight * x for x in numbers(tensor)]
+    return with_trailer(words, weight)
 
 
 def assert_is_mean(mean, updates, weights, fraction_bits=24):

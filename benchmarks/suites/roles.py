@@ -26,6 +26,14 @@ def run(quick: bool) -> Iterator[Row]:
     )
     yield time_row("Client.mask, ResNet-18, vs OpenSSL's three keystreams", ours, bare, 1 / 1.7)
 
+    encoding = ft.Encoding.compact(bound=8, max_weight=WEIGHT)
+    job = ft.Job(parties.model, parties.job.servers, min_clients=2, encoding=encoding)
+    client = ft.Client(job)
+    compact, default = best_times(
+        lambda: client.mask(job.round(0), parties.model, WEIGHT), parties.upload, repeats=repeats
+    )
+    yield time_row("Client.mask, ResNet-18, compact vs the default encoding", compact, default, 1)
+
     total, masked = parties.total(), [array.astype("int64") for array in arrays]
     ours, masks_alone = best_times(
         lambda: parties.servers[0].share(total.cohort),

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "kernels/payload.h"
 
@@ -20,6 +21,9 @@ auto with_numbers(const Segment& segment, const Visit& visit) {
     default: return visit(static_cast<const uint64_t*>(segment.data));
   }
 }
+
+template <class Number>
+constexpr bool kIsFloat = !std::is_integral_v<Number>;
 
 // Adding this to a double below 2^51 rounds it to an integer, which then sits in the low bits.
 constexpr double kRoundingBias = 0x1.8p52;
@@ -90,5 +94,53 @@ class Encoder {
   double scale_;
   double float_limit_;
 };
+
+// The compact encoding. A float x becomes weight x 2^fraction_bits, rounded up or down at random
+// so that it is right on average, and two of these lanes make the word low + high 2^32.
+class PairEncoder {
+ public:
+  static constexpr int kLaneBits = 32;
+
+  // `limit` is the largest magnitude of a lane, in units of 2^-32. The coins need to be fresh for
+  // each upload, but not secret: they are masked with the rest, and hide nothing themselves.
+  PairEncoder(uint64_t weight, int fraction_bits, uint64_t limit, uint32_t seed)
+      : fine_(weight, fraction_bits + kLaneBits, limit), seed_(seed) {}
+
+  // For the word at `position`. A lane is the high half of a finer encoding, after the coin has
+  // had its chance to carry into it.
+  template <class Float>
+  FALKOR_SHARED Encoded operator()(Float x, Float y, size_t position) const {
+    const uint32_t counter = seed_ + (2 * static_cast<uint32_t>(position));
+    Encoded low = fine_(x), high = fine_(y);  // NOLINT(misc-const-correctness): for GCC 12
+    const uint64_t biased_low = (low.word + coin(counter) + kSignBit) >> kLaneBits;
+    const uint64_t shifted_high = (high.word + coin(counter + 1)) >> kLaneBits << kLaneBits;
+    return {shifted_high + biased_low - (kSignBit >> kLaneBits),
+            static_cast<bool>(static_cast<int>(low.fits) & static_cast<int>(high.fits))};
+  }
+
+  // For the last float of an odd number. The high lane is 0.
+  template <class Float>
+  FALKOR_SHARED Encoded operator()(Float x, size_t position) const {
+    return (*this)(x, Float(0.0F), position);
+  }
+
+ private:
+  static constexpr uint64_t kSignBit = uint64_t{1} << 63;
+
+  // A bijection, so a uniform seed makes each coin uniform. The constants are Chris Wellons's.
+  FALKOR_SHARED static uint32_t coin(uint32_t x) {
+    x = (x ^ (x >> 16)) * 0x7feb352dU;
+    x = (x ^ (x >> 15)) * 0x846ca68bU;
+    return x ^ (x >> 16);
+  }
+
+  Encoder fine_;
+  uint32_t seed_;
+};
+
+inline int32_t low_lane(uint64_t word) { return static_cast<int32_t>(word); }
+
+// A negative low lane has borrowed from this one.
+inline int32_t high_lane(uint64_t word) { return static_cast<int32_t>((word + 0x80000000) >> 32); }
 
 }  // namespace falkor::kernels

@@ -18,6 +18,39 @@ bool encode(Encoder encoder, const Number* numbers, size_t count, uint64_t* word
   return misfits == 0;
 }
 
+// The same for `count` floats in pairs, of which the first makes the word at `position`.
+template <class Float>
+bool encode_pairs(PairEncoder encoder, const Float* floats, size_t count, size_t position,
+                  uint64_t* words) {
+  const size_t pairs = count / 2;
+  uint64_t misfits = 0;
+#pragma GCC ivdep  // each word overlaps only its own pair
+  for (size_t i = 0; i < pairs; ++i) {
+    auto [word, fits] = encoder(floats[2 * i], floats[(2 * i) + 1], position + i);
+    words[i] = word;
+    misfits += fits ? 0 : 1;
+  }
+  if (count % 2 == 0) return misfits == 0;
+  const Encoded last = encoder(floats[count - 1], position + pairs);
+  words[pairs] = last.word;
+  return misfits == 0 && last.fits;
+}
+
+// Fills `count` of a segment's words, from `first` on.
+template <class Number>
+bool encode_piece(const MaskUpdate& job, const Segment& segment, const Number* numbers,
+                  size_t first, size_t count) {
+  const size_t position = segment.position + first;
+  if constexpr (kIsFloat<Number>) {
+    if (segment.paired) {
+      return encode_pairs(job.pair_encoder, numbers + (2 * first),
+                          std::min(2 * count, segment.size - (2 * first)), position,
+                          job.words + position);
+    }
+  }
+  return encode(job.encoder, numbers + first, count, job.words + position);
+}
+
 }  // namespace
 
 // Each tile is encoded, checked and masked while it is in the cache, so memory sees it once.
@@ -29,9 +62,7 @@ void mask_update(Cpu cpu, const MaskUpdate& job) {
   for_each_tile(cpu, n, kTileWords, [&](size_t begin, size_t end) {
     for_each_piece(job.segments, begin, end, [&](const Segment& s, size_t first, size_t count) {
       const bool fits = with_numbers(s, [&](const auto* numbers) {
-        return vectorised(backend, [&] {
-          return encode(job.encoder, numbers + first, count, job.words + s.position + first);
-        });
+        return vectorised(backend, [&] { return encode_piece(job, s, numbers, first, count); });
       });
       if (!fits) __atomic_store_n(job.refused + (&s - job.segments.data()), 1, __ATOMIC_RELAXED);
     });

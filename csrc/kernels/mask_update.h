@@ -5,10 +5,12 @@
 
 namespace falkor::kernels {
 
-// A segment of 8-byte numbers may lie in its own place in `words`, and is then encoded there.
+// A segment whose numbers are as wide as their encoding may lie in its own place in `words`, and is
+// then encoded there.
 struct MaskUpdate {
   Segments segments;
   Encoder encoder;
+  PairEncoder pair_encoder;  // for paired segments
   aes::Streams masks;
   uint64_t* words;    // the payload, then the trailer
   uint32_t* refused;  // a flag for each segment, set if a number in it does not fit; starts at 0

@@ -16,18 +16,35 @@ void add_parts(const OpenMean& job, size_t begin, Span<uint64_t> sum) {
 }
 
 template <class Float>
-void decode_floats(Span<const uint64_t> sums, double divisor, Float* means) {
+void decode_pairs(const uint64_t* sums, double divisor, Span<Float> means) {
+  const size_t pairs = means.size / 2;
+  for (size_t i = 0; i < pairs; ++i) {
+    means.data[2 * i] = static_cast<Float>(low_lane(sums[i]) / divisor);
+    means.data[(2 * i) + 1] = static_cast<Float>(high_lane(sums[i]) / divisor);
+  }
+  if (means.size % 2 == 0) return;
+  means.data[2 * pairs] = static_cast<Float>(low_lane(sums[pairs]) / divisor);
+}
+
+template <class Float>
+void decode_floats(Span<const uint64_t> sums, double divisor, const Segment& mean, size_t first) {
+  auto* means = static_cast<Float*>(mean.data);
+  if (mean.paired) {
+    const size_t count = std::min(2 * sums.size, mean.size - (2 * first));
+    decode_pairs<Float>(sums.data, divisor, {means + (2 * first), count});
+    return;
+  }
   for (size_t i = 0; i < sums.size; ++i) {
-    means[i] = static_cast<Float>(word_to_double(sums.data[i]) / divisor);
+    means[first + i] = static_cast<Float>(word_to_double(sums.data[i]) / divisor);
   }
 }
 
 void decode(Span<const uint64_t> sums, int64_t weight, double divisor, const Segment& mean,
             size_t first) {
   if (mean.format == Format::kFloat64) {
-    decode_floats(sums, divisor, static_cast<double*>(mean.data) + first);
+    decode_floats<double>(sums, divisor, mean, first);
   } else if (mean.format == Format::kFloat32) {
-    decode_floats(sums, divisor, static_cast<float*>(mean.data) + first);
+    decode_floats<float>(sums, divisor, mean, first);
   } else {
     int64_t* out = static_cast<int64_t*>(mean.data) + first;
     for (const uint64_t sum : sums) *out++ = divide_rounded(static_cast<int64_t>(sum), weight);

@@ -1,4 +1,4 @@
-// The layout of a masked vector: a word for each number of each tensor, then a trailer.
+// The layout of a masked vector: the numbers of each tensor, one or two to a word, then a trailer.
 #pragma once
 
 #include <algorithm>
@@ -15,6 +15,10 @@ struct Segment {
   Format format;
   size_t position;
   size_t size;
+  bool paired;  // floats 2i and 2i + 1 share word i, as low + high 2^32
+
+  [[nodiscard]] size_t words() const { return paired ? ceil_div(size, 2) : size; }
+  [[nodiscard]] size_t end() const { return position + words(); }
 };
 
 // Segments in order, with no gaps. The list itself is always in host memory.
@@ -30,18 +34,17 @@ constexpr size_t kTrailerWords = sizeof(Trailer) / sizeof(uint64_t);
 constexpr size_t kCheckedTrailerWords = offsetof(Trailer, checksums) / sizeof(uint64_t);
 
 inline size_t payload_words(const Segments& segments) {
-  return segments.empty() ? 0 : segments.back().position + segments.back().size;
+  return segments.empty() ? 0 : segments.back().end();
 }
 
-// Calls visit(segment, first, count) for the numbers of each segment within words [begin, end).
+// Calls visit(segment, first, count) for the words of each segment that lie within [begin, end).
 template <class Visit>
 void for_each_piece(const Segments& segments, size_t begin, size_t end, const Visit& visit) {
-  auto segment = std::partition_point(segments.begin(), segments.end(), [&](const Segment& s) {
-    return s.position + s.size <= begin;
-  });
+  auto segment = std::partition_point(segments.begin(), segments.end(),
+                                      [&](const Segment& s) { return s.end() <= begin; });
   for (; segment != segments.end() && segment->position < end; ++segment) {
     const size_t first = std::max(begin, segment->position);
-    const size_t last = std::min(end, segment->position + segment->size);
+    const size_t last = std::min(end, segment->end());
     visit(*segment, first - segment->position, last - first);
   }
 }

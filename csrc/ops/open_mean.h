@@ -14,7 +14,7 @@ inline at::ScalarType decoded_type(const at::Tensor& mean) {
 
 template <class Scope>
 std::tuple<int64_t, int64_t, bool> open_mean(at::TensorList parts, at::TensorList means,
-                                             int64_t fraction_bits) {
+                                             int64_t fraction_bits, bool compact) {
   kernels::OpenMean job{{}, {}, static_cast<int>(fraction_bits)};
   std::vector<at::Tensor> decoded;
   for (const at::Tensor& tensor : means) {
@@ -24,13 +24,14 @@ std::tuple<int64_t, int64_t, bool> open_mean(at::TensorList parts, at::TensorLis
     decoded.push_back(type == mean.scalar_type()
                           ? mean
                           : with_huge_pages(at::empty(mean.sizes(), mean.options().dtype(type))));
-    job.means.push_back({decoded.back().mutable_data_ptr(), format_of(type),
-                         kernels::payload_words(job.means), static_cast<size_t>(mean.numel())});
+    job.means.push_back(next_segment(job.means, mean, compact));
+    job.means.back().data = decoded.back().mutable_data_ptr();
+    job.means.back().format = format_of(type);
   }
   for (const at::Tensor& part : parts) {
     const auto words = read_words(part);
     TORCH_CHECK_VALUE(words.size == kernels::payload_words(job.means) + kernels::kTrailerWords,
-                      "each part must have a word for every number of the means, and a trailer");
+                      "each part must have the words of all the means, and a trailer");
     job.parts.push_back(words.data);
   }
   const kernels::Opened opened = kernels::open_mean(Scope(at::kCPU).where(), job);

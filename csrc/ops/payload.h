@@ -10,45 +10,63 @@
 
 namespace falkor::ops {
 
-// What the kernel cannot read where it lies, torch widens into the tensor's own place in `words`.
-// So any dtype, strides and device work, and none costs a temporary copy.
-inline kernels::Segment readable_segment(at::Tensor numbers, const at::Tensor& words,
-                                         int64_t position) {
-  const at::ScalarType type = numbers.scalar_type();
-  const bool readable = is_plain_float(type) || type == at::kLong || type == at::kUInt64;
-  if (!readable || !numbers.is_contiguous() || numbers.device() != words.device()) {
-    const at::ScalarType integer = type == at::kUInt64 ? type : at::kLong;
-    numbers = words.narrow(0, position, numbers.numel())
-                  .view(numbers.is_floating_point() ? at::kDouble : integer)
-                  .view(numbers.sizes())
-                  .copy_(numbers);
-  }
-  return {const_cast<void*>(numbers.const_data_ptr()), format_of(numbers.scalar_type()),
-          static_cast<size_t>(position), static_cast<size_t>(numbers.numel())};
+// The place of a tensor of real numbers after `earlier` ones, still without its data.
+inline kernels::Segment next_segment(const kernels::Segments& earlier, const at::Tensor& numbers,
+                                     bool compact) {
+  return {nullptr,
+          {},
+          kernels::payload_words(earlier),
+          static_cast<size_t>(numbers.numel()),
+          compact && numbers.is_floating_point()};
 }
 
+// What the kernel cannot read where it lies, torch widens into the tensor's own place in `words`.
+// So any dtype, strides and device work, and only paired doubles cost a temporary copy.
+inline at::Tensor readable(const at::Tensor& numbers, const kernels::Segment& segment,
+                           const at::Tensor& words) {
+  const at::ScalarType type = numbers.scalar_type();
+  const bool known = is_plain_float(type) || type == at::kLong || type == at::kUInt64;
+  if (known && numbers.is_contiguous() && numbers.device() == words.device()) return numbers;
+  if (segment.paired && type == at::kDouble) return numbers.to(words.device()).contiguous();
+  const at::ScalarType integer = type == at::kUInt64 ? type : at::kLong;
+  const at::ScalarType real = segment.paired ? at::kFloat : at::kDouble;
+  return words
+      .narrow(0, static_cast<int64_t>(segment.position), static_cast<int64_t>(segment.words()))
+      .view(numbers.is_floating_point() ? real : integer)
+      .narrow(0, 0, numbers.numel())
+      .view(numbers.sizes())
+      .copy_(numbers);
+}
+
+// With a `lane_limit`, floats are paired, and `seed` decides how they are rounded.
 template <class Scope>
 std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, const at::Tensor& keys,
                                                const at::Tensor& ivs, int64_t weight,
-                                               int64_t fraction_bits, int64_t limit) {
+                                               int64_t fraction_bits, int64_t limit,
+                                               std::optional<int64_t> lane_limit, int64_t seed) {
   const StreamTensors masks(keys, ivs);
   const Scope scope(keys.device());
-  size_t n = kernels::kTrailerWords;
-  for (const at::Tensor& tensor : update) n += as_real(tensor).numel();
-  const at::Tensor words = empty_words(n, keys.device());
-  const at::Tensor refused =
-      at::zeros({static_cast<int64_t>(update.size())}, words.options().dtype(at::kInt));
-
+  std::vector<at::Tensor> numbers;
   kernels::Segments segments;
   for (const at::Tensor& tensor : update) {
-    const auto position = static_cast<int64_t>(kernels::payload_words(segments));
-    segments.push_back(readable_segment(as_real(tensor), words, position));
+    numbers.push_back(as_real(tensor));
+    segments.push_back(next_segment(segments, numbers.back(), lane_limit.has_value()));
   }
+  const at::Tensor words =
+      empty_words(kernels::payload_words(segments) + kernels::kTrailerWords, keys.device());
+  const at::Tensor refused =
+      at::zeros({static_cast<int64_t>(update.size())}, words.options().dtype(at::kInt));
+  for (size_t i = 0; i < segments.size(); ++i) {
+    numbers[i] = readable(numbers[i], segments[i], words);
+    segments[i].data = const_cast<void*>(numbers[i].const_data_ptr());
+    segments[i].format = format_of(numbers[i].scalar_type());
+  }
+  const auto bits = static_cast<int>(fraction_bits);
   kernels::mask_update(
       scope.where(),
-      {std::move(segments), kernels::Encoder(weight, static_cast<int>(fraction_bits), limit),
-       masks.streams(), write_words(words).data,
-       static_cast<uint32_t*>(refused.mutable_data_ptr())});
+      {std::move(segments), kernels::Encoder(weight, bits, limit),
+       kernels::PairEncoder(weight, bits, lane_limit.value_or(0), seed), masks.streams(),
+       write_words(words).data, static_cast<uint32_t*>(refused.mutable_data_ptr())});
   return {words, refused};
 }
 

@@ -59,6 +59,7 @@ class Job(wire.Message):
         self.encoding = encoding
         self.min_clients = checked_integer("min_clients", min_clients, 2, MAX_CLIENTS)
         self.max_clients = checked_integer("max_clients", max_clients, min_clients, MAX_CLIENTS)
+        encoding.scale_bits(self.max_clients)  # refuses a useless one
         self.servers = _checked_parties("servers", servers, fewest=2)
         self.funnels = _checked_parties("funnels", funnels)
         for name, party in (("coordinator", coordinator), ("dealer", dealer)):

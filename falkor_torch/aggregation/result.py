@@ -54,6 +54,8 @@ def reconstruct(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Result:
             f"a round needs one share from each of servers 0 to {len(job.servers) - 1}, "
             f"but these are from {sorted(servers)}"
         )
-    mean, weight = job.encoding.open(job.layout, parts, len(total.cohort))
+    mean, weight = job.encoding.open(
+        job.layout, parts, len(total.cohort), max_clients=job.max_clients
+    )
     mean.update({name: tensor.to(total.words.device) for name, tensor in mean.items()})
     return Result(mean, weight, len(total.cohort))

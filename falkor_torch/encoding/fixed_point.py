@@ -1,13 +1,14 @@
-"""The default encoding: one 64-bit word for each number."""
+"""Numbers as fixed-point words: one for each, or one for two floats."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from falkor_torch import ops, wire
+from falkor_torch.encoding.lanes import LANE_BITS, Lanes
 from falkor_torch.encoding.layout import Layout, StateDict
 from falkor_torch.errors import EncodingError, IntegrityError, ProtocolError, checked_integer
 
@@ -15,24 +16,48 @@ _SUM_BITS = 62
 _WORD_BITS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Encoding:
     """Fixed point: a float x of weight w is sent as round(w * x * 2^fraction_bits).
 
     The mean is then off by at most 2^-(fraction_bits + 1), before it is rounded to its dtype.
     Integers are sent exactly. Nothing is clipped: `max_clients * w * |x|` must stay below
     2^(62 - fraction_bits), or the client raises.
+
+    Attributes:
+        lanes: Set by `compact`, whose scale comes from `scale_bits` and not from `fraction_bits`.
     """
 
     fraction_bits: int = 24
+    lanes: Lanes | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         bits = checked_integer("fraction_bits", self.fraction_bits, 0, _SUM_BITS - 2)
         object.__setattr__(self, "fraction_bits", bits)
 
+    @classmethod
+    def compact(cls, *, bound: float, max_weight: int) -> Self:
+        """Send 32 bits for each float, so that an upload is the size of a float32 model.
+
+        Floats are rounded up or down at random, without bias, in steps of at most about
+        `max_clients * max_weight * bound / 2^30` divided by the client's weight. So keep all three
+        close to the truth. Integers are still sent exactly, and nothing is clipped.
+
+        Args:
+            bound: The largest magnitude of any float in an update. A client raises beyond it.
+            max_weight: The largest weight of one client.
+        """
+        encoding = cls()
+        object.__setattr__(encoding, "lanes", Lanes(bound, max_weight))
+        return encoding
+
+    def scale_bits(self, max_clients: int) -> int:
+        """Return the f for which a job's floats are scaled by 2^f, or refuse a useless scale."""
+        return self.lanes.fraction_bits(max_clients) if self.lanes else self.fraction_bits
+
     def words(self, layout: Layout) -> int:
         """Return the length of a masked vector."""
-        return layout.words + ops.TRAILER_WORDS
+        return (layout.paired_words if self.lanes else layout.words) + ops.TRAILER_WORDS
 
     def mask(
         self,
@@ -47,14 +72,21 @@ class Encoding:
         tensors = layout.arrange(update)
         limit = (2**_SUM_BITS - 1) // max_clients
         weight = checked_integer("weight", weight, 0, limit, EncodingError)
+        if self.lanes and weight > self.lanes.max_weight:
+            raise EncodingError(
+                f"the weight {weight:,} is above the job's max_weight of "
+                f"{self.lanes.max_weight:,}; lower it, or make a job with a larger max_weight"
+            )
+        bits = self.scale_bits(max_clients)
         on_gpus = [tensor for tensor in tensors if tensor.is_cuda]
         device = max(on_gpus, key=Tensor.numel).device if on_gpus else "cpu"
         words, refused = ops.mask_update(
             tensors,
             (masks[0].to(device), masks[1].to(device)),
             weight=weight,
-            fraction_bits=self.fraction_bits,
+            fraction_bits=bits,
             limit=limit,
+            lane_limit=self.lanes.limit(weight, bits) if self.lanes else None,
         )
         if any(refused):
             index = refused.index(1)
@@ -63,13 +95,18 @@ class Encoding:
         return words
 
     def open(
-        self, layout: Layout, parts: Sequence[Tensor], clients: int
+        self, layout: Layout, parts: Sequence[Tensor], clients: int, *, max_clients: int
     ) -> tuple[dict[str, Tensor], int]:
         """Add up vectors whose masks cancel, and return the mean, on the CPU, and its weight."""
         if parts[0].is_cuda:  # so that one vector crosses the bus
             parts = [sum((part.to(parts[0].device) for part in parts[1:]), parts[0])]
         mean = layout.empty()
-        opened = ops.open_mean([p.cpu() for p in parts], list(mean.values()), self.fraction_bits)
+        opened = ops.open_mean(
+            [p.cpu() for p in parts],
+            list(mean.values()),
+            self.scale_bits(max_clients),
+            compact=self.lanes is not None,
+        )
         if not opened.intact or opened.clients != clients or opened.weight < 0:
             raise IntegrityError(
                 "the unmasked sum failed its check: an upload, the sum or a share was damaged, or "
@@ -84,15 +121,28 @@ class Encoding:
 
     def write(self, writer: wire.Writer) -> None:
         """Write this as a field of a message."""
-        writer.integer(_WORD_BITS)
-        writer.integer(self.fraction_bits)
+        if self.lanes:
+            writer.integer(LANE_BITS)
+            self.lanes.write(writer)
+        else:
+            writer.integer(_WORD_BITS)
+            writer.integer(self.fraction_bits)
 
     @classmethod
     def read(cls, reader: wire.Reader) -> Self:
         """Read what `write` wrote."""
-        if (bits := reader.integer()) != _WORD_BITS:
+        bits = reader.integer()
+        if bits == LANE_BITS:
+            lanes = Lanes.read(reader)
+            return cls.compact(bound=lanes.bound, max_weight=lanes.max_weight)
+        if bits != _WORD_BITS:
             raise EncodingError(f"no encoding has {bits} bits a value")
         return cls(reader.integer())
+
+    def __repr__(self) -> str:
+        if self.lanes:
+            return f"Encoding.compact(bound={self.lanes.bound}, max_weight={self.lanes.max_weight})"
+        return f"Encoding(fraction_bits={self.fraction_bits})"
 
     def _describe_misfit(self, name: str, tensor: Tensor, weight: int, max_clients: int) -> str:
         tensor = tensor.detach().cpu()
@@ -105,6 +155,12 @@ class Encoding:
                 "find out why training diverged, and leave this client out of the round"
             )
         is_float = numbers.is_floating_point()
+        if is_float and self.lanes:
+            return (
+                f"{name!r} holds {value}, beyond the job's bound of ±{self.lanes.bound:g}; "
+                "send smaller values, such as the change to the model, or make a job with a "
+                "larger bound"
+            )
         bound = 2 ** (_SUM_BITS - self.fraction_bits * is_float) / max_clients / max(weight, 1)
         cure = "the weights, the job's max_clients"
         cure += " or Encoding(fraction_bits=)" if is_float else " or the value"

@@ -40,6 +40,11 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def numbers(self) -> int:
+        """How many real numbers it has."""
+        return math.prod(self.shape) * (2 if self.dtype.is_complex else 1)
+
 
 @dataclass(frozen=True, repr=False)
 class Layout:
@@ -90,7 +95,13 @@ class Layout:
     @cached_property
     def words(self) -> int:
         """How many real numbers an update has."""
-        return sum(math.prod(e.shape) * (2 if e.dtype.is_complex else 1) for e in self.entries)
+        return sum(entry.numbers for entry in self.entries)
+
+    @cached_property
+    def paired_words(self) -> int:
+        """How many words they take if the floats of each tensor go two to a word."""
+        floats = (e for e in self.entries if e.dtype.is_floating_point or e.dtype.is_complex)
+        return self.words - sum(entry.numbers // 2 for entry in floats)
 
     def arrange(self, update: StateDict) -> list[Tensor]:
         """Return an update's tensors in order, if it has exactly this layout."""

@@ -1,5 +1,6 @@
-"""Single passes over a masked vector: a word for each number of an update, then a trailer."""
+"""Single passes over a masked vector: the numbers of an update, then a trailer."""
 
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,11 +13,12 @@ TRAILER_WORDS = 4  # the weight, the constant 1, and two checksums
 
 _mask_update = define(
     "mask_update(Tensor[] update, Tensor keys, Tensor ivs, int weight, int fraction_bits,"
-    " int limit) -> (Tensor, Tensor)"
+    " int limit, int? lane_limit, int seed) -> (Tensor, Tensor)"
 )
 _fold = define("fold(Tensor words, Tensor(a!)? total) -> Tensor")
 _open_mean = define(
-    "open_mean(Tensor[] parts, Tensor(a!)[] means, int fraction_bits) -> (int, int, bool)"
+    "open_mean(Tensor[] parts, Tensor(a!)[] means, int fraction_bits, bool compact)"
+    " -> (int, int, bool)"
 )
 
 
@@ -35,14 +37,21 @@ def mask_update(
     weight: int,
     fraction_bits: int,
     limit: int,
+    lane_limit: int | None = None,
 ) -> tuple[Tensor, list[int]]:
     """Encode and mask tensors on the device of `masks`, which are keys and IVs.
+
+    With a `lane_limit`, floats are rounded at random and go two to a word. It takes the place of
+    `limit` for them, and is in units of 2^-32.
 
     Returns:
         The words, and for each tensor whether one of its words is beyond `limit` or not a number.
     """
+    rounding = secrets.randbits(32)
     with torch.no_grad():
-        words, refused = _mask_update(update, *masks, weight, fraction_bits, limit)
+        words, refused = _mask_update(
+            update, *masks, weight, fraction_bits, limit, lane_limit, rounding
+        )
     return words, refused.tolist()
 
 
@@ -52,6 +61,8 @@ def fold(words: Tensor, total: Tensor | None = None) -> tuple[int, int]:
     return plain, weighted
 
 
-def open_mean(parts: Sequence[Tensor], means: Sequence[Tensor], fraction_bits: int) -> Opened:
+def open_mean(
+    parts: Sequence[Tensor], means: Sequence[Tensor], fraction_bits: int, *, compact: bool = False
+) -> Opened:
     """Add up `parts`, and write the sum divided by its weight to `means`. All are on the CPU."""
-    return Opened(*_open_mean(parts, means, fraction_bits))
+    return Opened(*_open_mean(parts, means, fraction_bits, compact))

@@ -114,6 +114,7 @@ def test_masks_cancel_on_a_gpu(rng):
     update, encoding = {"w": torch.arange(-5000.0, 5000).cuda() / 4}, ft.Encoding()
     layout, masks = Layout.of(update), on_gpu(tensors(random_streams(rng, 3)))
     upload = encoding.mask(layout, update, masks, weight=7, max_clients=2)
-    mean, weight = encoding.open(layout, [upload, ops.negated_mask_sum(*masks, len(upload))], 1)
+    parts = [upload, ops.negated_mask_sum(*masks, len(upload))]
+    mean, weight = encoding.open(layout, parts, 1, max_clients=2)
     assert weight == 7
     assert torch.equal(mean["w"], update["w"].cpu())

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import falkor_torch as ft
-from tests.inputs import every_dtype
+from tests.inputs import every_dtype, every_memory_format
 
 pytest.importorskip("cryptography")
 
@@ -20,6 +20,16 @@ def test_a_round_that_stays_on_the_gpu():
     mean = federation.aggregate((i, on_gpu(updates[i]), i + 1) for i in range(3)).mean
     assert all(tensor.is_cuda for tensor in mean.values())
     oracle.assert_is_mean({name: t.cpu() for name, t in mean.items()}, updates, [1, 2, 3])
+
+
+def test_a_compact_round_on_the_gpu():
+    updates = [{**every_dtype(), **every_memory_format()} for _ in range(3)]
+    encoding = ft.Encoding.compact(bound=8, max_weight=3)
+    federation = ft.LocalFederation(on_gpu(updates[0]), 3, min_clients=2, encoding=encoding)
+    mixed = [on_gpu(updates[0]), {**updates[1], "transposed": updates[1]["transposed"].cuda()}]
+    mean = federation.aggregate((i, u, i + 1) for i, u in enumerate([*mixed, updates[2]])).mean
+    on_cpu = {name: tensor.cpu() for name, tensor in mean.items()}
+    oracle.assert_is_mean(on_cpu, updates, [1, 2, 3], encoding.scale_bits(3))
 
 
 @pytest.mark.parametrize("server_device", ["cpu", "cuda"])

@@ -69,7 +69,11 @@ void serve_fold() {
 
 void serve_mask_update() {
   const StreamBytes masks;
-  const Encoder encoder{read_integer(), static_cast<int>(read_integer()), read_integer()};
+  const uint64_t weight = read_integer();
+  const auto bits = static_cast<int>(read_integer());
+  const Encoder encoder(weight, bits, read_integer());
+  const PairEncoder pair_encoder{weight, bits, read_integer(),
+                                 static_cast<uint32_t>(read_integer())};
   auto words = read_blob<uint64_t>();
   std::vector<std::vector<uint8_t>> tensors(read_integer());
   Segments segments;
@@ -77,10 +81,12 @@ void serve_mask_update() {
     tensor = read_blob();  // empty if the numbers already lie in their place in `words`
     const size_t position = payload_words(segments);
     void* data = tensor.empty() ? static_cast<void*>(&words[position]) : tensor.data();
-    segments.push_back({data, static_cast<Format>(read_integer()), position, read_integer()});
+    segments.push_back(
+        {data, static_cast<Format>(read_integer()), position, read_integer(), read_integer() != 0});
   }
   std::vector<uint32_t> refused(tensors.size());
-  mask_update(device(), {segments, encoder, masks.streams(), words.data(), refused.data()});
+  mask_update(device(),
+              {segments, encoder, pair_encoder, masks.streams(), words.data(), refused.data()});
   write_blob(words);
   write_blob(refused);
 }

@@ -19,16 +19,19 @@ def check_mask_sum(driver, streams, n, offset=0, write=SUM, rows=None):
     np.testing.assert_array_equal(found, [total, -total, before + total][write])
 
 
-def mask_update(driver, streams, tensors, weight, limit=2**61, in_place=()):
-    words = np.zeros(sum(tensor.numel() for tensor in tensors) + 4, np.int64)
-    segments, position = [], 0
+def mask_update(driver, streams, tensors, weight, limit=2**61, in_place=(), bits=24, seed=None):
+    """With a seed, floats are paired."""
+    places, segments = [], []
     for index, tensor in enumerate(tensors):
         data = tensor.view(torch.uint8).numpy()
+        paired = seed is not None and tensor.is_floating_point()
+        places.append(np.zeros(len(tensor) - paired * (len(tensor) // 2), np.int64))
         if index in in_place:
-            words[position : position + len(tensor)] = data.view(np.int64)
-        segments += [b"" if index in in_place else data, FORMATS.index(tensor.dtype), len(tensor)]
-        position += len(tensor)
-    arguments = *streams, weight, 24, limit, words, len(tensors), *segments
+            places[-1].view(np.uint8)[: len(data)] = data
+        segments += [b"" if index in in_place else data, FORMATS.index(tensor.dtype)]
+        segments += [len(tensor), paired]
+    words = np.concatenate([*places, np.zeros(4, np.int64)])
+    arguments = *streams, weight, bits, limit, limit, seed or 0, words, len(tensors), *segments
     return driver.call("mask_update", *arguments, returns=[np.int64, np.int32])
 
 
@@ -136,3 +139,27 @@ def test_mask_update_flags_exactly_what_does_not_fit(kernels, rng):
     tensors = [last_of_many(*case) for case in cases]
     _, refused = mask_update(kernels, random_streams(rng, 1), tensors, 2, limit)
     assert refused.tolist() == list(cases.values())
+
+
+def test_mask_update_in_pairs(kernels, rng):
+    tensors = [
+        torch.randn(3).half(),
+        torch.randn(38).bfloat16(),
+        torch.randn(33_001),  # across a tile
+        torch.randint(-(2**58), 2**58, (5,)),
+        torch.tensor([-1, 1, 1, -1, -1, -1, 0, 1e-9, -1e-9]).double() * 2**17,
+        torch.randn(77),
+    ]
+    streams, seed = random_streams(rng, 2), 2**32 - 99
+    words, refused = mask_update(kernels, streams, tensors, 3, in_place=[5], bits=10, seed=seed)
+    assert not refused.any()
+    expected = oracle.encode_in_pairs(tensors, 3, 10, seed) + oracle.mask_sum(*streams, len(words))
+    np.testing.assert_array_equal(words, expected)
+
+
+def test_either_lane_is_flagged(kernels, rng):
+    values = {1.0: 0, -1.0: 0, 1.0000001: 1, -1.0000001: 1, torch.nan: 1, torch.inf: 1}
+    places = (0, 1, 38, 39, 40)
+    tensors = [torch.zeros(41).index_fill(0, torch.tensor(i), x) for x in values for i in places]
+    _, refused = mask_update(kernels, random_streams(rng, 1), tensors, 2, 2**57, seed=0)
+    assert refused.tolist() == [flag for flag in values.values() for _ in places]

@@ -17,13 +17,36 @@ __global__ void encode(const Encoder encoder, const Number* numbers, size_t coun
   if (!all_fit) atomicOr(refused, 1U);
 }
 
+template <class Float>
+__global__ void encode_pairs(const PairEncoder encoder, const Float* floats, size_t count,
+                             size_t position, uint64_t* words, uint32_t* refused) {
+  bool all_fit = true;
+  for (size_t i = cuda::first_item(); 2 * i < count; i += cuda::item_stride()) {
+    const Encoded encoded = (2 * i) + 1 < count
+                                ? encoder(floats[2 * i], floats[(2 * i) + 1], position + i)
+                                : encoder(floats[2 * i], position + i);
+    words[i] = encoded.word;
+    all_fit &= encoded.fits;
+  }
+  if (!all_fit) atomicOr(refused, 1U);
+}
+
 __global__ void start_trailer(Trailer* trailer, uint64_t weight) { *trailer = {weight, 1, {0, 0}}; }
 
 template <class Number>
 void encode_segment(Gpu gpu, const MaskUpdate& job, size_t index, const Number* numbers) {
   const Segment& segment = job.segments[index];
-  cuda::launch(gpu, cuda::strided_grid(segment.size), encode<Number>, job.encoder, numbers,
-               segment.size, job.words + segment.position, job.refused + index);
+  const cuda::Grid grid = cuda::strided_grid(segment.words());
+  uint64_t* words = job.words + segment.position;
+  if constexpr (kIsFloat<Number>) {
+    if (segment.paired) {
+      cuda::launch(gpu, grid, encode_pairs<Number>, job.pair_encoder, numbers, segment.size,
+                   segment.position, words, job.refused + index);
+      return;
+    }
+  }
+  cuda::launch(gpu, grid, encode<Number>, job.encoder, numbers, segment.size, words,
+               job.refused + index);
 }
 
 }  // namespace

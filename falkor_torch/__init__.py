@@ -9,6 +9,7 @@ from falkor_torch.errors import (
     EncodingError,
     FalkorError,
     IntegrityError,
+    NetworkError,
     ProtocolError,
     StoreError,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "Job",
     "LocalFederation",
     "MaskedSum",
+    "NetworkError",
     "ProtocolError",
     "PublicIdentity",
     "Result",

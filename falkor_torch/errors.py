@@ -25,7 +25,11 @@ class IntegrityError(FalkorError):
 
 
 class StoreError(FalkorError):
-    """A server's store cannot be read or written."""
+    """A server's or a funnel's store cannot be read or written."""
+
+
+class NetworkError(FalkorError):
+    """A peer could not be reached, or stayed busy, for as long as the caller would wait."""
 
 
 class BuildError(FalkorError):

@@ -36,6 +36,8 @@ class Kind(IntEnum):
     MASKED_SUM = 7
     SHARE = 8
     # 9 is the state of a generator, which the native library reads and writes.
+    MODEL = 10
+    RESULT = 11
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+from torch import Tensor
 
 from falkor_torch import ops
 from falkor_torch.aggregation.cohort import NONCE_BYTES, Cohort
@@ -80,6 +81,15 @@ class Funnel:
     def clients(self) -> int:
         """How many clients are in the sum so far."""
         return len(self._nonces)
+
+    @property
+    def words(self) -> Tensor:
+        """The sum so far, and not a copy of it."""
+        return self._sum
+
+    def nonce_of(self, client: bytes) -> bytes | None:
+        """Return the nonce of a client's upload, if that is in the sum."""
+        return self._nonces.get(client)
 
     def _check_open(self) -> None:
         if self._total is not None:

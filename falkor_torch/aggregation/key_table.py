@@ -17,24 +17,24 @@ class KeyTable:
     """Clients' secrets in the order of their ids, at 64 bytes a client."""
 
     def __init__(self) -> None:
-        self._ids = np.empty(0, ID_DTYPE)
+        self.ids = np.empty(0, ID_DTYPE)
         self._secrets = np.empty(0, _SECRET_DTYPE)
 
     def extend(self, newcomers: Iterable[tuple[bytes, bytes]]) -> None:
         """Take in pairs of id and secret."""
         rows = np.fromiter(newcomers, _ROW_DTYPE)
         rows = rows[np.argsort(rows["client"])]
-        places = np.searchsorted(self._ids, rows["client"])
-        self._ids, self._secrets = (
-            np.insert(self._ids, places, rows["client"]),
+        places = np.searchsorted(self.ids, rows["client"])
+        self.ids, self._secrets = (
+            np.insert(self.ids, places, rows["client"]),
             np.insert(self._secrets, places, rows["secret"]),
         )
 
     def secrets_of(self, ids: NDArray[np.bytes_]) -> NDArray[np.uint8]:
         """Return a row for each id."""
-        places = np.searchsorted(self._ids, ids)
-        known = places < len(self._ids)
-        known[known] = self._ids[places[known]] == ids[known]
+        places = np.searchsorted(self.ids, ids)
+        known = places < len(self.ids)
+        known[known] = self.ids[places[known]] == ids[known]
         if not known.all():
             strangers = ids[~known]
             raise ProtocolError(

@@ -2,15 +2,18 @@
 
 import logging
 import os
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NoReturn, Self
 
 import torch
+from torch import Tensor
 
 from falkor_torch import ops
+from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import Cohort, mask_keys
 from falkor_torch.aggregation.enrolment import Enrolment
-from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.job import Job, Round
 from falkor_torch.aggregation.store import Store
 from falkor_torch.aggregation.vectors import Share
 from falkor_torch.crypto import Identity
@@ -32,6 +35,8 @@ class Server:
         device: Where to compute shares.
         store: An SQLite file for the clients' secrets and the answered rounds. Keep it as long as
             the identity. Only an identity that is never saved can do without.
+        roster: Returns the ids of the clients that the operator allows just now. By default, all.
+        mask_sum: Computes `ft.mask_sum(keys, ivs, n)` elsewhere, as `distributed.workers` does.
     """
 
     def __init__(
@@ -41,6 +46,8 @@ class Server:
         *,
         device: ops.Device = "cpu",
         store: str | os.PathLike[str] | None = None,
+        roster: Callable[[], Collection[bytes]] | None = None,
+        mask_sum: Callable[[Tensor, Tensor, int], Tensor] | None = None,
     ) -> None:
         check_type("job", job, Job)
         check_type("identity", identity, Identity)
@@ -54,6 +61,8 @@ class Server:
         self.identity = identity
         self.index = job.servers.index(identity.public)
         self.device = ops.checked_device(device)
+        self._roster = roster
+        self._mask_sum = mask_sum
         self._durable = store is not None
         self._store = Store(_checked_path(store), job.digest, identity.id)
         if self._durable:
@@ -62,16 +71,43 @@ class Server:
     def enrol(self, *enrolments: Enrolment) -> None:
         """Accept clients, all or none. Enrolling again is harmless.
 
-        Whom to accept is for this server's operator to decide: see `Enrolment.client`.
-
         Raises:
-            ProtocolError: An enrolment is forged, damaged, or for another server or job.
+            ProtocolError: An enrolment is forged, damaged, or for another server or job, or its
+                client is revoked or not on the roster.
         """
         for enrolment in enrolments:
             check_type("enrolment", enrolment, Enrolment)
+            if self._roster is not None and enrolment.client not in self._roster():
+                raise ProtocolError(
+                    f"client {enrolment.client.hex()} is not on the roster of server {self.index}; "
+                    "ask its operator to add that id"
+                )
         self._store.add_secrets(
             [(each.client, each.open(self.identity, self.job.digest)) for each in enrolments]
         )
+
+    def revoke(self, *clients: bytes) -> None:
+        """Keep clients out of this job for good, from the next round that is opened."""
+        self._store.revoke(ClientSet.of(clients))
+
+    def enrolled(self) -> ClientSet:
+        """Return the ids of the clients that are enrolled, on the roster and not revoked."""
+        clients = self._store.enrolled() - self._store.revoked()
+        return clients if self._roster is None else clients & ClientSet.of(self._roster())
+
+    def open_round(self, round_: Round) -> ClientSet:
+        """Return `enrolled()`, and promise to count those in this round whatever happens to them.
+
+        A client that is revoked after it has uploaded then cannot block the round. The promise
+        lasts until another round is opened.
+        """
+        check_type("round_", round_, Round)
+        round_.id.check_job(self.job.digest, "the round")
+        if self._store.cohort_of(round_.number) is not None:
+            raise ProtocolError(f"round {round_.number} was already answered; use a new number")
+        clients = self.enrolled()
+        self._store.open_round(round_.number, clients)
+        return clients
 
     def share(self, cohort: Cohort) -> Share:
         """Return minus the sum of the masks that a cohort's clients made for this server.
@@ -79,8 +115,8 @@ class Server:
         Asking again gives the same share.
 
         Raises:
-            ProtocolError: The cohort is too small or too large, has a client that is not enrolled,
-                or is not the one that was already answered for its round number.
+            ProtocolError: The cohort is too small or too large, has a client that is not enrolled
+                or was revoked, or is not the one that was already answered for its round number.
         """
         check_type("cohort", cohort, Cohort)
         cohort.round.check_job(self.job.digest, "the cohort")
@@ -91,19 +127,39 @@ class Server:
                 "run the round again with a number in that range"
             )
         secrets = torch.from_numpy(self._store.secrets_of(cohort.ids()))
+        self._check_admitted(cohort)
         self._commit_to(cohort)
         keys, ivs = mask_keys(secrets.to(self.device), cohort.round, cohort.nonces())
-        return Share(self.index, cohort.digest, ops.negated_mask_sum(keys, ivs, self.job.words))
+        if self._mask_sum is None:
+            words = ops.negated_mask_sum(keys, ivs, self.job.words)
+        else:
+            words = self._mask_sum(keys, ivs, self.job.words).neg_()
+        return Share(self.index, cohort.digest, words)
 
     def close(self) -> None:
         """Release the store."""
         self._store.close()
 
+    def _check_admitted(self, cohort: Cohort) -> None:
+        number, ids = cohort.round.number, cohort.ids()
+        if self._store.cohort_of(number) is not None:
+            return  # it was checked when it was first answered
+        admitted = self._store.admitted_to(number)
+        if admitted is None and self._roster is not None:
+            admitted = self.enrolled()
+        barred = ids[self._store.revoked().holds(ids) if admitted is None else ~admitted.holds(ids)]
+        if len(barred):
+            raise ProtocolError(
+                f"server {self.index} does not admit client {barred[:1].tobytes().hex()} to round "
+                f"{number}: it is revoked, off the roster, or enrolled after the round was opened; "
+                "run a new round without it"
+            )
+
     def _commit_to(self, cohort: Cohort) -> None:
         """Hold to one cohort for each round number: two answers differ by a victim's mask."""
         number = cohort.round.number
         first = self.identity.commit(self.job.digest + number.to_bytes(8), cohort.digest)
-        if self._durable:
+        if self._durable or first is not None:
             first = self._store.commit_to_cohort(number, first or cohort.digest)
         if first is None:
             raise ArgumentError(_NEEDS_A_STORE)

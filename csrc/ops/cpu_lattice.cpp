@@ -1,6 +1,7 @@
 // Gives the schemas in falkor_torch/ops/lattice.py their CPU kernels.
 #include <torch/library.h>
 
+#include "kernels/lattice/packing.h"
 #include "kernels/lattice/polynomials.h"
 #include "ops/cpu_scope.h"
 #include "ops/memory.h"
@@ -127,6 +128,24 @@ void sample_small(const at::Tensor& key, at::IntArrayRef thresholds, const at::T
                         write_words(out));
 }
 
+void check_packed(const at::Tensor& bytes, int64_t width, const at::Tensor& words) {
+  TORCH_CHECK_VALUE(width >= 1 && width <= 8, "a number has 1 to 8 bytes, not ", width);
+  TORCH_CHECK_VALUE(bytes.scalar_type() == at::kByte && bytes.is_contiguous() &&
+                        bytes.numel() == width * words.numel(),
+                    "packed numbers must be ", width * words.numel(), " contiguous bytes");
+}
+
+void pack(const at::Tensor& words, int64_t width, const at::Tensor& bytes) {
+  check_packed(bytes, width, words);
+  lattice::pack(CpuScope::where(), read_words(words), width, bytes.mutable_data_ptr<uint8_t>());
+}
+
+void add_packed(const at::Tensor& total, const at::Tensor& bytes, int64_t width) {
+  check_packed(bytes, width, total);
+  lattice::add_packed(CpuScope::where(), bytes.const_data_ptr<uint8_t>(), width,
+                      write_words(total));
+}
+
 at::Tensor empty_like_words(const at::Tensor& like, int64_t count) {
   TORCH_CHECK_VALUE(count >= 0, "a count must not be negative, unlike ", count);
   return empty_words(count, like.device());
@@ -144,6 +163,8 @@ TORCH_LIBRARY_IMPL(falkor, CPU, library) {
   library.impl("lattice_rescale", rescale);
   library.impl("lattice_uniform", sample_uniform);
   library.impl("lattice_small", sample_small);
+  library.impl("lattice_pack", pack);
+  library.impl("lattice_add_packed", add_packed);
 }
 
 }  // namespace falkor::ops

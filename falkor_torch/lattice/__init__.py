@@ -5,7 +5,7 @@ An LWE mask over one prime, for signed `values` and a secret of small coefficien
     ring = Ring(4096, (PRIME,))
     public = ring.uniform(public_seed, ring.blocks(len(values)))
     masked = ring.multiply(public, ring.transform_(ring.lift(secret)))
-    ring.add_scaled_(masked, gaussian(fresh_seed, masked.numel(), 4.5))
+    ring.add_error_(masked, fresh_seed, 4.5)
     ring.add_scaled_(masked, values, delta)
 
 `ring.add_` and `ring.subtract_` add up masked vectors and take the mask of the summed secret off,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from falkor_torch.errors import ArgumentError, checked_integer
+from falkor_torch.lattice import samplers
 from falkor_torch.lattice.primes import is_usable
 from falkor_torch.ops import lattice as native
 from falkor_torch.ops.cipher import cpu_tensor
@@ -67,6 +68,10 @@ class Ring:
         native.sample_uniform(self.primes, self.degree, cpu_tensor("seed", seed), first, out)
         return out
 
+    def ternary(self, seed: bytes, blocks: int = 1) -> Tensor:
+        """Expand 32 bytes into the values of polynomials whose coefficients are -1, 0 or 1."""
+        return self.transform_(self.lift(samplers.ternary(seed, blocks * self.degree)))
+
     def lift(self, integers: Tensor) -> Tensor:
         """Return the polynomials that have these signed coefficients, and then zeros."""
         return self.add_scaled_(self.zeros(self.blocks(integers.numel())), integers)
@@ -108,6 +113,11 @@ class Ring:
         residues = [factor % prime for prime in self.primes]
         native.add_scaled(self.primes, self.degree, total, integers, residues)
         return total
+
+    def add_error_(self, total: Tensor, seed: bytes, deviation: float) -> Tensor:
+        """Add a discrete Gaussian to every coefficient. Use a new secret seed each time."""
+        count = total.numel() // len(self.primes)
+        return self.add_scaled_(total, samplers.gaussian(seed, count, deviation))
 
     def add_fraction_(self, total: Tensor, integers: Tensor, bits: int) -> Tensor:
         """Add floor(Q m / 2^bits) for each integer m, which `to_bits` turns back into m."""

@@ -27,6 +27,8 @@ rescale = define(
 )
 sample_uniform = define(f"lattice_uniform({_RING}, Tensor key, int first, Tensor(a!) out) -> ()")
 sample_small = define("lattice_small(Tensor key, int[] thresholds, Tensor(a!) out) -> ()")
+pack = define("lattice_pack(Tensor words, int width, Tensor(a!) out) -> ()")
+add_packed = define("lattice_add_packed(Tensor(a!) total, Tensor packed, int width) -> ()")
 
 _empty = define("lattice_empty(Tensor like, int count) -> Tensor")
 _ON_CPU = torch.empty(0, device="cpu")

@@ -70,6 +70,13 @@ class Channels:
         answer = yield from me.hear(step, parcels_bytes(len(self.keys), max_bytes))
         return self.open(me, step, unpack_table(answer, me.setting.clients))
 
+    def post(
+        self, me: Member, step: str, bodies: Mapping[PartyId, Buffer], for_server: Buffer
+    ) -> Send:
+        """Address sealed bodies and an open one in one message, so that all count or none."""
+        rows = {**self.seal(me, step, bodies), me.setting.server: for_server}
+        return me.tell(step, pack_table(rows))
+
 
 class Advert:
     """A client's fresh public keys. If `signed`, the server cannot swap them.
@@ -95,6 +102,11 @@ class Advert:
         """Return one public key of a body."""
         return bytes(body[index * KEY_BYTES : (index + 1) * KEY_BYTES])
 
+    def show(self, most_peers: int) -> Program[dict[PartyId, memoryview]]:
+        """Send this to the server, and return the adverts of the peers that it introduces."""
+        answer = yield from self._me.ask(KEYS, self.body, table_bytes(most_peers, len(self.body)))
+        return unpack_table(answer, self._me.setting.clients)
+
     def connect(self, adverts: Mapping[PartyId, Buffer]) -> Channels:
         """Check the peers' adverts, and agree on a key with each."""
         split = len(self.pairs) * KEY_BYTES
@@ -112,9 +124,8 @@ class Advert:
 
 def meet(me: Member, *, signed: bool = True) -> Program[Channels]:
     """Open a channel to each client that the server introduces, this one included."""
-    advert, clients = Advert(me, signed=signed), me.setting.clients
-    answer = yield from me.ask(KEYS, advert.body, table_bytes(clients, len(advert.body)))
-    return advert.connect(unpack_table(answer, clients))
+    advert = Advert(me, signed=signed)
+    return advert.connect((yield from advert.show(me.setting.clients)))
 
 
 def collect_adverts(me: Member, size: int, at_least: int | None) -> Program[dict[PartyId, bytes]]:
@@ -187,6 +198,14 @@ def relay(
     for client in senders:
         yield Send(step, {client: pack_table(mailroom.take(client))})
     return list(senders)
+
+
+def unpack_post(me: Member, body: Buffer) -> tuple[dict[PartyId, memoryview], memoryview]:
+    """Return the parcels of a table, and its open row, which is to or from the server."""
+    parcels = unpack_table(body, me.setting.server + 1)
+    if me.setting.server not in parcels:
+        raise ProtocolError("a message lacks the server's part")
+    return parcels, parcels.pop(me.setting.server)
 
 
 def check_addressed(parcels: Collection[PartyId], due: Collection[PartyId]) -> None:

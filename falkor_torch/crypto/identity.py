@@ -39,8 +39,8 @@ class Identity(wire.Message):
                 "make an identity with Identity.generate() or Identity.from_bytes()"
             )
         self._seed = seed
-        self._signer = Ed25519PrivateKey.from_private_bytes(self.derive(b"falkor/v1/ed25519", 32))
-        self.signing_key = self._signer.public_key().public_bytes_raw()
+        self.signer = Ed25519PrivateKey.from_private_bytes(self.derive(b"falkor/v1/ed25519", 32))
+        self.signing_key = self.signer.public_key().public_bytes_raw()
         self.id = fingerprint(self.signing_key)
         self._only_process: int | None = None
         self._commits_in_memory = False
@@ -66,7 +66,7 @@ class Identity(wire.Message):
 
     def sign(self, message: bytes) -> bytes:
         """Return an Ed25519 signature."""
-        return self._signer.sign(message)
+        return self.signer.sign(message)
 
     def unseal(self, sealed: bytes, context: bytes) -> bytes:
         """Open what `public.seal` closed."""

@@ -1,0 +1,91 @@
+"""Accepts a bounded number of TLS connections, and closes those that do nothing."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+_CROWDED_IDLE_SECONDS = 1.0
+_POLL_SECONDS = 0.01
+_log = logging.getLogger("falkor_torch")
+
+
+@dataclass
+class _Connection:
+    """A socket, and since when no known caller has been using it."""
+
+    socket: socket.socket
+    idle_since: float
+
+
+class Connections:
+    """Each connection costs buffers, so further callers wait in the system's queue."""
+
+    def __init__(self, most: int, idle_seconds: float) -> None:
+        self._most = most
+        self._idle_seconds = idle_seconds
+        self._open: dict[int, _Connection] = {}
+
+    async def accept(
+        self,
+        listener: socket.socket,
+        context: ssl.SSLContext,
+        protocol: Callable[[], asyncio.BaseProtocol],
+    ) -> None:
+        """Serve until cancelled."""
+        loop = asyncio.get_running_loop()
+
+        async def shake_hands(accepted: socket.socket) -> None:
+            with contextlib.suppress(OSError):  # a scanner, or a caller that pins another key
+                await loop.connect_accepted_socket(protocol, accepted, ssl=context)
+
+        listener.setblocking(False)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_sweeping())
+            while True:
+                while len(self._open) >= self._most:
+                    await asyncio.sleep(_POLL_SECONDS)
+                    self._sweep(_CROWDED_IDLE_SECONDS)
+                try:
+                    accepted, _ = await loop.sock_accept(listener)
+                except OSError as error:
+                    _log.warning("cannot accept a connection: %s", error.strerror)
+                    await asyncio.sleep(1)
+                    continue
+                accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                tasks.create_task(shake_hands(accepted))
+                self._open[accepted.fileno()] = _Connection(accepted, time.monotonic())
+
+    @contextlib.contextmanager
+    def in_use(self, descriptor: int) -> Iterator[None]:
+        """Keep a connection open during a request."""
+        self.rest(descriptor, float("inf"))
+        connection = self._open.get(descriptor)
+        try:
+            yield
+        finally:
+            if connection is not None and connection.idle_since == float("inf"):
+                connection.idle_since = time.monotonic()
+
+    def rest(self, descriptor: int, seconds: float) -> None:
+        """Count a connection as idle only after `seconds`."""
+        if connection := self._open.get(descriptor):
+            connection.idle_since = time.monotonic() + seconds
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(self._idle_seconds / 4)
+            self._sweep(self._idle_seconds)
+
+    def _sweep(self, idle_seconds: float) -> None:
+        oldest = time.monotonic() - idle_seconds
+        for descriptor, connection in list(self._open.items()):
+            if connection.socket.fileno() < 0:
+                del self._open[descriptor]
+            elif connection.idle_since < oldest:
+                with contextlib.suppress(OSError):  # its transport sees the end, and closes it
+                    connection.socket.shutdown(socket.SHUT_RDWR)

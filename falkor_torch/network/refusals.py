@@ -1,0 +1,54 @@
+"""Errors as HTTP statuses, in both directions."""
+
+from falkor_torch.errors import (
+    FalkorError,
+    IntegrityError,
+    NetworkError,
+    ProtocolError,
+    StoreError,
+)
+
+MAX_TEXT_BYTES = 2000
+
+
+class ForbiddenError(ProtocolError):
+    """The caller may not do this."""
+
+
+class GoneError(ProtocolError):
+    """What the caller asks about is over."""
+
+
+class TooLongError(ProtocolError):
+    """A body is past its limit."""
+
+
+class TooSlowError(NetworkError):
+    """A body stalled or trickled."""
+
+
+class BusyError(NetworkError):
+    """The service is well, and the caller should ask again."""
+
+
+_ERRORS: dict[int, type[FalkorError]] = {
+    403: ForbiddenError,
+    408: TooSlowError,
+    410: GoneError,
+    413: TooLongError,
+    422: IntegrityError,
+    503: BusyError,
+    502: NetworkError,
+    507: StoreError,
+}
+
+
+def status_of(error: FalkorError) -> int:
+    """Return the status that carries an error."""
+    return next((status for status, kind in _ERRORS.items() if isinstance(error, kind)), 400)
+
+
+def error_of(status: int, text: str) -> FalkorError:
+    """Rebuild an error. A peer's text cannot add lines to a log or drive a terminal."""
+    printable = "".join(each if each.isprintable() else " " for each in text[:MAX_TEXT_BYTES])
+    return _ERRORS.get(status, ProtocolError)(printable)

@@ -1,0 +1,227 @@
+"""The listening side: signed requests, limits on their bodies, and errors as statuses."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from aiohttp import hdrs, web
+
+from falkor_torch.crypto import Identity
+from falkor_torch.errors import ArgumentError, FalkorError, ProtocolError, StoreError
+from falkor_torch.network import bodies, trust
+from falkor_torch.network.bodies import Budget, Pace
+from falkor_torch.network.connections import Connections
+from falkor_torch.network.refusals import BusyError, ForbiddenError, TooLongError, status_of
+from falkor_torch.wire import Buffer
+
+PREFIX = "/v1"
+MAX_WAIT_SECONDS = 20  # after which a caller is told to ask again
+
+_SMALL_BYTES = 2**16  # a connection's own buffers hold as much
+_UNFLUSHED_BYTES = 2**20  # what those may still hold when a reply has been written
+_STOP_SECONDS = 2
+_log = logging.getLogger("falkor_torch")
+
+Handler: TypeAlias = Callable[["Call"], Awaitable[Sequence[Buffer] | web.StreamResponse | None]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a service spends on its callers.
+
+    Attributes:
+        memory_mb: For bodies in flight. Further ones wait their turn.
+        connections: How many may be open. Half of them may be waiting.
+        idle_seconds: How long a connection or a body may stand still.
+        min_kb_per_second: The slowest body.
+    """
+
+    memory_mb: int = 512
+    connections: int = 256
+    idle_seconds: float = 10
+    min_kb_per_second: float = 100
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 4 if name == "connections" else 0.1
+            if isinstance(value, bool) or not least <= value <= 10**9:
+                raise ArgumentError(f"{name} must be from {least} to 10^9, not {value}")
+
+
+class Service:
+    """Answers requests that are signed for `realm`, the digest of a job or a session.
+
+    Attributes:
+        observe: Is told the route and the status of each answer.
+    """
+
+    def __init__(self, identity: Identity, realm: bytes, limits: Limits) -> None:
+        self.identity = identity
+        self.realm = realm
+        self.limits = limits
+        self.budget = Budget(limits.memory_mb * 10**6)
+        self.connections = Connections(limits.connections, limits.idle_seconds)
+        self.app = web.Application()
+        self.observe: Callable[[str, int], None] = lambda route, status: None
+        self._waiting = 0
+
+    def route(self, method: str, path: str, handler: Handler) -> None:
+        """Serve a path. The handler returns the reply's buffers, or raises one of our errors."""
+
+        async def answer(request: web.Request) -> web.StreamResponse:
+            response = await self._answer(request, handler)
+            self.observe(f"{method} {path}", response.status)
+            return response
+
+        async def say_nothing_yet(request: web.Request) -> None:
+            """A body is invited by `Call.body`, once it is allowed and has room."""
+
+        self.app.router.add_route(method, PREFIX + path, answer, expect_handler=say_nothing_yet)
+
+    @asynccontextmanager
+    async def listening(self, listener: socket.socket) -> AsyncIterator[None]:
+        """Serve inside the block, and close the socket after it."""
+        runner = web.AppRunner(
+            self.app, access_log=None, auto_decompress=False, shutdown_timeout=_STOP_SECONDS / 2
+        )
+        await runner.setup()
+        assert runner.server is not None
+        context = trust.serving_context(self.identity)
+        accepting = asyncio.create_task(self.connections.accept(listener, context, runner.server))
+        try:
+            yield
+        finally:
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            listener.close()
+            await runner.cleanup()
+
+    @asynccontextmanager
+    async def waiting(self, reason: str) -> AsyncIterator[None]:
+        """Let a request wait inside the block, for a while and if there is room."""
+        if self._waiting >= self.limits.connections // 2:
+            raise BusyError(reason)
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(MAX_WAIT_SECONDS):
+                yield
+        except TimeoutError:
+            raise BusyError(reason) from None
+        finally:
+            self._waiting -= 1
+
+    async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        caller = "a stranger"
+        try:
+            call = Call(self, request)
+            caller = call.caller.hex()
+            with self.connections.in_use(call.descriptor):
+                reply = await handler(call) or ()
+                if isinstance(reply, web.StreamResponse):
+                    return reply
+                return await call.reply(sum(map(len, reply)), reply)
+        except ConnectionError:
+            return web.Response(status=499)  # for the metrics alone, as the caller has left
+        except FalkorError as error:
+            level = logging.ERROR if isinstance(error, StoreError) else logging.INFO
+            if not isinstance(error, BusyError):
+                _log.log(level, "refused %r from %s: %s", request.path[:80], caller, error)
+            refusal = web.Response(status=status_of(error), text=str(error))
+            refusal.force_close()
+            return refusal
+
+
+class Call:
+    """A request whose signature holds.
+
+    Attributes:
+        caller: The id of whoever signed it. Whether it may do this is for the handler to say.
+    """
+
+    def __init__(self, service: Service, request: web.Request) -> None:
+        self.request = request
+        self._service = service
+        header = request.headers.get(hdrs.AUTHORIZATION, "")
+        try:
+            self.caller = trust.authenticate(
+                header, service.realm, service.identity.id, request.method, request.raw_path
+            )
+        except ProtocolError as error:
+            raise ForbiddenError(str(error)) from None
+        connection = request.get_extra_info("socket")
+        if connection is None:
+            raise ConnectionResetError
+        self.descriptor: int = connection.fileno()
+
+    def size(self, limit: int) -> int:
+        """Return the declared size of the body, if it is within `limit`."""
+        size = self.request.content_length
+        if size is None:
+            raise ProtocolError("the request does not declare its size; send a Content-Length")
+        if size > limit:
+            raise TooLongError(f"the body has {size:,} bytes, and the limit here is {limit:,}")
+        return size
+
+    @asynccontextmanager
+    async def room(self, size: int) -> AsyncIterator[None]:
+        """Hold `size` bytes of the budget, and invite the body."""
+        budget, size = self._service.budget, size * (size > _SMALL_BYTES)
+        if size and not budget.has_room(size):
+            async with self.waiting("the service is taking in other bodies; try again"):
+                await budget.take(size)
+        elif size:
+            await budget.take(size)
+        try:
+            if hdrs.EXPECT in self.request.headers:
+                await self.request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                self.request.writer.output_size = 0  # or aiohttp takes the reply for begun
+            yield
+        finally:
+            budget.give(size)
+
+    async def read(self, size: int) -> memoryview:
+        """Read the next bytes of the body, inside `room`."""
+        buffer = bodies.empty_buffer(size)
+        async with self._pace() as pace:
+            await bodies.fill(buffer, self.request.content, pace)
+        return buffer
+
+    @asynccontextmanager
+    async def body(self, limit: int) -> AsyncIterator[memoryview]:
+        """Read the whole body, which counts against the budget inside the block."""
+        size = self.size(limit)
+        async with self.room(size):
+            yield await self.read(size)
+
+    def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
+        """Wait inside the block, or else tell the caller `reason` and to ask again."""
+        return self._service.waiting(reason)
+
+    async def reply(self, size: int, buffers: Iterable[Buffer]) -> web.StreamResponse:
+        """Send `size` bytes."""
+        if size <= _SMALL_BYTES:
+            return web.Response(body=b"".join(buffers))
+        response = web.StreamResponse()
+        response.content_length = size
+        try:
+            async with self._pace() as pace:
+                await response.prepare(self.request)
+                pace.moved(_UNFLUSHED_BYTES, queued=True)
+                for piece in bodies.pieces(buffers):
+                    await response.write(piece)
+                    pace.moved(len(piece), queued=True)
+        except FalkorError as error:  # too late for a status
+            if transport := self.request.transport:
+                transport.abort()
+            raise ConnectionResetError from error
+        rate = self._service.limits.min_kb_per_second * 1000
+        self._service.connections.rest(self.descriptor, min(size, _UNFLUSHED_BYTES) / rate)
+        return response
+
+    def _pace(self) -> Pace:
+        limits = self._service.limits
+        return Pace(limits.idle_seconds, limits.min_kb_per_second * 1000)

@@ -5,6 +5,9 @@ import click
 from falkor_torch import __version__
 from falkor_torch.cli.demo import demo
 from falkor_torch.cli.info import info
+from falkor_torch.cli.job import job
+from falkor_torch.cli.keys import keygen, show
+from falkor_torch.cli.serve import revoke, serve
 from falkor_torch.errors import FalkorError
 
 
@@ -16,7 +19,7 @@ class _Program(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Program, commands=[demo, info])
+@click.group(cls=_Program, commands=[demo, info, job, keygen, revoke, serve, show])
 @click.version_option(__version__)
 def main() -> None:
     """Secure aggregation for federated learning in PyTorch."""

@@ -1,0 +1,69 @@
+"""`falkor keygen` and `falkor show`: the files that parties hand each other."""
+
+from pathlib import Path
+
+import click
+
+from falkor_torch import files, wire
+from falkor_torch.aggregation import Job
+from falkor_torch.crypto import Identity, PublicIdentity
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("name")
+def keygen(name: str) -> None:
+    """Make an identity, NAME.key, and its public half, NAME.pub. Print its id."""
+    identity, stem = Identity.generate(), name.removesuffix(".key")
+    private, public = Path(f"{stem}.key"), Path(f"{stem}.pub")
+    refuse_to_replace(public)
+    save(private, identity, mode=0o600)
+    save(public, identity.public)
+    click.echo(identity.id.hex())
+
+
+@click.command()
+@click.argument("file", type=FILE)
+def show(file: Path) -> None:
+    """Print the id of a .key or .pub file, or describe a job."""
+    if file.suffix in {".key", ".pub"}:
+        party = (
+            files.load(Identity, file).public
+            if file.suffix == ".key"
+            else files.load(PublicIdentity, file)
+        )
+        click.echo(party.id.hex())
+    else:
+        click.echo(describe(files.load(Job, file)))
+
+
+def describe(job: Job) -> str:
+    """Return what a party should check before it trusts a job."""
+    rows = [
+        ("digest", job.digest.hex()),
+        ("model", f"{len(job.layout.entries):,} tensors, {job.layout.words:,} values"),
+        ("upload", f"{8 * job.words:,} bytes"),
+        ("encoding", repr(job.encoding)),
+        ("clients", f"{job.min_clients:,} to {job.max_clients:,} a round"),
+        *((f"server {index}", server.id.hex()) for index, server in enumerate(job.servers)),
+        *(("coordinator", party.id.hex()) for party in [job.coordinator] if party),
+        *(("funnel", funnel.id.hex()) for funnel in job.funnels),
+        *(("dealer", party.id.hex()) for party in [job.dealer] if party),
+    ]
+    return "\n".join(f"{name:<12} {value}" for name, value in rows)
+
+
+def refuse_to_replace(path: Path) -> None:
+    """Keep a key or a job from being lost."""
+    if path.exists():
+        raise click.ClickException(f"{path} exists, and is never replaced; choose another name")
+
+
+def save(path: Path, message: wire.Message, mode: int = 0o644) -> None:
+    """Write a new file."""
+    refuse_to_replace(path)
+    try:
+        files.write_whole(path, message.to_buffers(), mode=mode)
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None

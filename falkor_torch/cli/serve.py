@@ -1,0 +1,57 @@
+"""`falkor serve` and `falkor revoke`."""
+
+import logging
+from pathlib import Path
+
+import click
+
+from falkor_torch.aggregation import Server
+from falkor_torch.aggregation.roster import parse_id
+from falkor_torch.cli.extras import needing
+from falkor_torch.cli.keys import FILE
+
+
+@click.group()
+def serve() -> None:
+    """Run a service, as a TOML file sets it up, until SIGTERM."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("falkor_torch").setLevel(logging.INFO)
+
+
+@serve.command()
+@click.argument("config", type=FILE)
+def server(config: Path) -> None:
+    """Hold clients' secrets, and cancel their masks."""
+    with needing("services"):
+        from falkor_torch.services import server
+        from falkor_torch.services.config import ServerConfig
+    server.serve(ServerConfig.read(config))
+
+
+@serve.command()
+@click.argument("config", type=FILE)
+def funnel(config: Path) -> None:
+    """Add up uploads, as the root or below a parent."""
+    with needing("services"):
+        from falkor_torch.services import funnel
+        from falkor_torch.services.config import FunnelConfig
+    funnel.serve(FunnelConfig.read(config))
+
+
+@click.command()
+@click.argument("config", type=FILE)
+@click.argument("ids", nargs=-1, required=True)
+def revoke(config: Path, ids: tuple[str, ...]) -> None:
+    """Keep clients out of a server's job for good, from its next round. It may be running."""
+    with needing("services"):
+        from falkor_torch.services.config import ServerConfig
+    settings, clients = ServerConfig.read(config), [parse_id(each) for each in ids]
+    if not settings.store.exists():
+        raise click.ClickException(f"there is no store at {settings.store}; start the server first")
+    with Server(settings.job, settings.identity, store=settings.store) as running:
+        enrolled = running.enrolled()
+        running.revoke(*clients)
+    for client in clients:
+        click.echo(
+            f"revoked {client.hex()}{'' if client in enrolled else ', which was not enrolled'}"
+        )

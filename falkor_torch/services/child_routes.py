@@ -1,0 +1,87 @@
+"""What a funnel does for the funnels below it."""
+
+import asyncio
+
+from falkor_torch.aggregation import MaskedSum
+from falkor_torch.errors import ProtocolError
+from falkor_torch.network.refusals import BusyError, ForbiddenError, GoneError
+from falkor_torch.network.service import Call, Service
+from falkor_torch.services import sizes
+from falkor_torch.services.ledger import ChildSum
+from falkor_torch.services.notices import Phase, Report, number_in
+from falkor_torch.services.process import log
+from falkor_torch.services.station import Station
+from falkor_torch.wire import Buffer
+
+
+class ChildRoutes:
+    """Children call their parent, so a parent needs no list of them."""
+
+    def __init__(self, service: Service, station: Station) -> None:
+        self._station = station
+        self._funnels = {funnel.id for funnel in station.job.funnels}
+        self._handing_in: set[bytes] = set()
+        service.route("POST", "/reports", self._take_report)
+        service.route("GET", "/status", self._give_status)
+        service.route("GET", "/rounds/{number}/plan", self._give_plan)
+        service.route("PUT", "/rounds/{number}/sum", self._take_sum)
+
+    async def _take_report(self, call: Call) -> None:
+        self._check_caller(call)
+        async with call.body(sizes.TREE) as body:
+            report = Report.from_bytes(body)
+        if not {node.id for node in report.nodes} <= self._funnels:
+            raise ProtocolError("the report lists a funnel that is not the job's")
+        self._station.hear(call.caller, report)
+
+    async def _give_status(self, call: Call) -> list[Buffer]:
+        station, seen = self._station, call.request.query.get("seen")
+        if station.job.coordinator is None or call.caller != station.job.coordinator.id:
+            self._check_caller(call)
+
+        def is_news() -> bool:
+            return station.current and station.status().mark != seen
+
+        if not is_news():
+            async with call.waiting("nothing has changed"):
+                await station.until_turn(is_news)
+        return [station.status().to_bytes()]
+
+    async def _give_plan(self, call: Call) -> list[Buffer]:
+        self._check_caller(call)
+        self._station.check_round(number_in(call, "number"))
+        return [await asyncio.to_thread(self._station.plan.to_bytes)]
+
+    async def _take_sum(self, call: Call) -> None:
+        station, child, number = self._station, call.caller, number_in(call, "number")
+        self._check_caller(call)
+        station.check_round(number)
+        if child in station.ledger.children:
+            return  # a retry, whose acknowledgement was lost
+        if child in self._handing_in:
+            raise BusyError("a sum of this funnel is on its way in")
+        self._check_awaited(child, number)
+        self._handing_in.add(child)
+        try:
+            async with call.body(sizes.masked_sum(station.job)) as body:
+                total = await asyncio.to_thread(MaskedSum.from_bytes, body)
+                self._check_awaited(child, number)
+                if not station.plan.clients.holds(total.cohort.ids()).all():
+                    raise ProtocolError(f"the sum has a client not admitted to round {number}")
+                await station.scribe.add(ChildSum(child, total))
+        finally:
+            self._handing_in.remove(child)
+        log.info("funnel %s handed in %d clients", child.hex(), len(total.cohort))
+        station.announce()
+
+    def _check_awaited(self, child: bytes, number: int) -> None:
+        station = self._station
+        station.check_round(number)
+        if child not in station.plan.children_of(station.id):
+            raise ForbiddenError(f"funnel {child.hex()} is no child of this one in round {number}")
+        if station.phase is not Phase.CLOSING or not station.takes_sums:
+            raise GoneError(f"round {number} is not waiting for sums")
+
+    def _check_caller(self, call: Call) -> None:
+        if call.caller not in self._funnels:
+            raise ForbiddenError(f"{call.caller.hex()} is not one of the job's funnels")

@@ -1,0 +1,188 @@
+"""The client that a training loop calls."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from falkor_torch.aggregation import Client, Job, Result, Round
+from falkor_torch.crypto import Identity
+from falkor_torch.encoding import StateDict
+from falkor_torch.errors import FalkorError, NetworkError, ProtocolError, check_type
+from falkor_torch.network import Address
+from falkor_torch.network.refusals import BusyError, GoneError
+from falkor_torch.network.remote import Caller, Remote, pauses, persist
+from falkor_torch.services import sizes
+from falkor_torch.services.notices import NO_ROUND, Invitation, Node
+from falkor_torch.services.tensors import Model, context_of
+from falkor_torch.services.visitor import File, Visitor
+from falkor_torch.wire import Buffer
+
+_BUSY_SECONDS = 30
+_log = logging.getLogger("falkor_torch")
+
+
+@dataclass(frozen=True, eq=False)
+class OpenRound:
+    """A round that a client may take part in.
+
+    Attributes:
+        model: The global model, on the CPU. The round's masks are bound to its hash.
+    """
+
+    number: int
+    model: StateDict = field(repr=False)
+    _round: Round = field(repr=False)
+    _leaf: Node | None = field(repr=False)
+
+
+class RemoteClient(Visitor):
+    """One client of a deployed job. Its calls block, and it needs no open port.
+
+    Args:
+        job: The job, or its file, from a source that this client trusts.
+        identity: This client's identity, or its file. Its id must be on every server's roster.
+        root: The root funnel's `host:port`.
+        patience: For how many seconds to retry a service that cannot be reached.
+    """
+
+    def __init__(
+        self, job: Job | File, identity: Identity | File, root: str, *, patience: float = 600
+    ) -> None:
+        super().__init__(job, identity, root, patience=patience)
+        self._client = Client(self.job, self.identity)
+        self._joined = False
+        self._after = NO_ROUND
+        self._last_leaf: Node | None = None
+
+    def join(self) -> None:
+        """Enrol with every server. Doing it again is harmless.
+
+        Raises:
+            ProtocolError: A server does not have this client on its roster, or has revoked it.
+        """
+        self._block(self._join)
+
+    def next_round(self, *, timeout: float | None = None) -> OpenRound | None:
+        """Join if need be, and wait for a round. Return None once the coordinator has finished."""
+        return self._block(self._next_round, timeout)
+
+    def rounds(self) -> Iterator[OpenRound]:
+        """Yield each `next_round()` until the coordinator has finished."""
+        return iter(self.next_round, None)
+
+    def submit(self, round_: OpenRound, update: StateDict, weight: int = 1) -> bool:
+        """Mask an update once, and send those bytes until the funnel has them on its disk.
+
+        Returns:
+            True if it has. False if the round closed first, which is also logged.
+
+        Raises:
+            EncodingError: The update does not fit the job. Nothing was sent.
+            StoreError: The funnel's disk failed. Nothing was counted, so you may submit again.
+        """
+        check_type("round_", round_, OpenRound)
+        upload = self._client.mask(round_._round, update, weight)
+        path, body = f"/uploads/{upload.nonce.hex()}", upload.to_buffers()
+        try:
+            self._block(lambda c: self._ask_leaf(c, round_._leaf, round_.number, "PUT", path, body))
+        except GoneError as error:
+            _log.warning("falkor_torch: the update was not acknowledged: %s", error)
+            return False
+        return True
+
+    def result(self, round_: OpenRound, *, timeout: float | None = None) -> Result:
+        """Wait for a round's result. The root keeps only its latest."""
+        check_type("round_", round_, OpenRound)
+        return self._block(lambda caller: self._fetch_result(caller, round_.number), timeout)
+
+    async def _join(self, caller: Caller) -> None:
+        for enrolment in self._client.enrolments():
+            await self._ask_root(caller, "POST", "/enrolments", enrolment.to_buffers())
+        self._joined = True
+
+    async def _next_round(self, caller: Caller) -> OpenRound | None:
+        while True:
+            if not self._joined:
+                await self._join(caller)
+            invitation = await self._invitation(caller)
+            if invitation.action == "go home":
+                return None
+            opened = None
+            if invitation.action == "train":
+                with contextlib.suppress(GoneError):
+                    opened = await self._fetch_model(caller, invitation)
+            self._after = max(self._after, invitation.number)
+            if opened is not None:
+                return opened
+            self._joined = invitation.action != "join"  # joining again tells of a revocation
+            await asyncio.sleep(invitation.seconds)
+
+    async def _invitation(self, caller: Caller) -> Invitation:
+        path = f"/invitation?after={self._after}"
+        if self._last_leaf is not None:  # which spares the root a call from every client
+            try:
+                leaf = self._funnel(caller, self._last_leaf)
+                return Invitation.from_bytes(await leaf.request("GET", path, limit=sizes.SMALL))
+            except FalkorError:
+                self._last_leaf = None
+        return Invitation.from_bytes(await self._ask_root(caller, "GET", path, limit=sizes.SMALL))
+
+    async def _fetch_model(self, caller: Caller, invitation: Invitation) -> OpenRound:
+        number, leaf = invitation.number, invitation.leaf
+        data = await self._ask_leaf(
+            caller, leaf, number, "GET", "/model", limit=sizes.model(self.job)
+        )
+        if context_of(data) != invitation.context:
+            raise ProtocolError(
+                f"the model that came is not the one that round {number} is bound to; "
+                "tell the job's coordinator"
+            )
+        self._last_leaf = leaf
+        round_ = self.job.round(number, invitation.context)
+        return OpenRound(number, Model.from_bytes(data).state, round_, leaf)
+
+    async def _ask_leaf(
+        self,
+        caller: Caller,
+        leaf: Node | None,
+        number: int,
+        method: str,
+        path: str,
+        body: Sequence[Buffer] = (),
+        limit: int = 0,
+    ) -> memoryview:
+        """Retry for as long as the round is open: a leaf that is away may come back."""
+        funnel = self._funnel(caller, leaf)
+        ask = functools.partial(
+            funnel.request, method, f"/rounds/{number}{path}", body, limit=limit
+        )
+        if leaf is None:
+            return await persist(ask, self._patience)
+        waits, checked = pauses(), time.monotonic()
+        while True:
+            try:
+                return await ask()
+            except NetworkError as error:
+                # A busy leaf's whole crowd is retrying, so it seldom asks the root.
+                if not isinstance(error, BusyError) or time.monotonic() > checked + _BUSY_SECONDS:
+                    await self._check_still_open(caller, number, error)
+                    checked = time.monotonic()
+            await asyncio.sleep(next(waits))
+
+    async def _check_still_open(self, caller: Caller, number: int, error: NetworkError) -> None:
+        path = f"/invitation?after={number - 1}&now"
+        news = Invitation.from_bytes(await self._ask_root(caller, "GET", path, limit=sizes.SMALL))
+        if news.number != number:
+            raise GoneError(f"round {number} closed meanwhile ({error})")
+
+    def _funnel(self, caller: Caller, node: Node | None) -> Remote:
+        if node is None:
+            return self._root(caller)
+        for funnel in self.job.funnels:
+            if funnel.id == node.id:
+                return Remote(caller, "the leaf", funnel, Address.parse(node.address))
+        raise ProtocolError(f"the leaf {node.id.hex()} is not one of the job's funnels")

@@ -1,0 +1,149 @@
+"""Drives rounds from Python."""
+
+import asyncio
+from collections.abc import Collection
+
+from falkor_torch.aggregation import Job, Result
+from falkor_torch.aggregation.client_set import ClientSet
+from falkor_torch.aggregation.round_id import MAX_NUMBER
+from falkor_torch.crypto import Identity
+from falkor_torch.encoding import StateDict
+from falkor_torch.errors import ArgumentError, checked_integer
+from falkor_torch.network.remote import Caller
+from falkor_torch.services import sizes
+from falkor_torch.services.notices import Status
+from falkor_torch.services.tensors import Model, context_of
+from falkor_torch.services.visitor import File, Visitor, checked_seconds
+
+_MAX_DEADLINE_SECONDS = 10**9
+_POLL_SECONDS = 0.25
+
+
+class Coordinator(Visitor):
+    """Tells the root what to do. It keeps no state, so it may stop and start again at any time.
+
+    Args:
+        job: The job, or its file.
+        identity: The identity of the job's coordinator, or its file. The root has the same.
+        root: The root's `host:port`.
+        patience: For how many seconds to retry a service that cannot be reached.
+    """
+
+    def __init__(
+        self, job: Job | File, identity: Identity | File, root: str, *, patience: float = 600
+    ) -> None:
+        super().__init__(job, identity, root, patience=patience)
+        if self.identity.public != self.job.coordinator:
+            raise ArgumentError(f"{self.identity} is not the job's coordinator; use the root's")
+
+    def run_round(
+        self,
+        model: StateDict,
+        *,
+        deadline: float,
+        count: int | None = None,
+        clients: Collection[bytes] | None = None,
+    ) -> Result:
+        """Open a round as `open_round` does, and wait for its result."""
+        return self.result(self.open_round(model, deadline=deadline, count=count, clients=clients))
+
+    def open_round(
+        self,
+        model: StateDict,
+        *,
+        deadline: float,
+        count: int | None = None,
+        clients: Collection[bytes] | None = None,
+        number: int | None = None,
+    ) -> int:
+        """Open a round and return its number. One that is running with this model is taken up.
+
+        Args:
+            model: What the clients start from. The round is bound to it.
+            deadline: After how many seconds the round closes.
+            count: With how many clients it closes sooner. By default, all that may take part.
+            clients: The ids of those that may. By default, all that every server has enrolled.
+            number: By default, the next.
+        """
+        job = self.job
+        milliseconds = round(
+            1000 * min(checked_seconds("deadline", deadline), _MAX_DEADLINE_SECONDS)
+        )
+        if count is not None:
+            count = checked_integer("count", count, job.min_clients, job.max_clients)
+        if number is not None:
+            number = checked_integer("number", number, 0, MAX_NUMBER)
+        chosen = b""
+        if clients is not None:
+            chosen = ClientSet.of(clients).packed
+            checked_integer("the number of clients", len(clients), job.min_clients, MAX_NUMBER)
+        data = Model(model).to_bytes()
+        if number is None:
+            status = self.status()
+            resumes = status.phase.is_running and status.context == context_of(data)
+            number = status.number + (not resumes)
+        query = f"count={count or 0}&milliseconds={milliseconds}&chosen={len(chosen)}"
+        path = f"/rounds/{number}?{query}"
+        self._block(lambda caller: self._ask_root(caller, "PUT", path, [chosen, data]))
+        return number
+
+    def result(self, number: int | None = None, *, timeout: float | None = None) -> Result:
+        """Wait for a round, by default the latest. It waits for a server that is away.
+
+        Raises:
+            ProtocolError: The round failed, as with too few clients.
+            NetworkError: The timeout has passed.
+        """
+        chosen = (
+            self._latest() if number is None else checked_integer("number", number, 0, MAX_NUMBER)
+        )
+        return self._block(lambda caller: self._fetch_result(caller, chosen), timeout)
+
+    def close_round(self) -> None:
+        """Take no more uploads to the latest round."""
+        self._command(f"/rounds/{self._latest()}/close")
+
+    def cancel_round(self) -> None:
+        """End the latest round with no result, if it is running."""
+        self._command(f"/rounds/{self._latest()}/cancel")
+
+    def finish(self) -> None:
+        """End the clients' loops. A new round may still be opened."""
+        self._command("/finish")
+
+    def status(self) -> Status:
+        """Return how the latest round stands, and which funnels are alive."""
+        return self._block(self._status)
+
+    def enrolled(self) -> ClientSet:
+        """Return the ids of the clients that every server has enrolled."""
+        return self._block(self._enrolled)
+
+    def wait_for(self, *, clients: int = 0, funnels: int = 0, timeout: float | None = None) -> None:
+        """Return once so many clients are enrolled, and so many funnels are below the root."""
+        clients = checked_integer("clients", clients, 0, MAX_NUMBER)
+        funnels = checked_integer("funnels", funnels, 0, len(self.job.funnels))
+
+        async def wait(caller: Caller) -> None:
+            while len((await self._status(caller)).funnels) < funnels:
+                await asyncio.sleep(_POLL_SECONDS)
+            while (found := len(await self._enrolled(caller))) < clients:
+                await asyncio.sleep(_POLL_SECONDS + found / 10**4)  # a long list costs more
+
+        self._block(wait, timeout)
+
+    def _latest(self) -> int:
+        if (number := self.status().number) < 0:
+            raise ArgumentError("no round has been opened; call open_round first")
+        return number
+
+    def _command(self, path: str) -> None:
+        self._block(lambda caller: self._ask_root(caller, "POST", path))
+
+    async def _status(self, caller: Caller) -> Status:
+        return Status.from_bytes(await self._ask_root(caller, "GET", "/status", limit=sizes.TREE))
+
+    async def _enrolled(self, caller: Caller) -> ClientSet:
+        return ClientSet(
+            bytes(await self._ask_root(caller, "GET", "/clients", limit=sizes.CLIENTS))
+        )

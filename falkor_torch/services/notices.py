@@ -1,0 +1,169 @@
+"""The small messages that steer a round, as JSON."""
+
+from enum import StrEnum
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from falkor_torch.aggregation.client_set import ClientSet
+from falkor_torch.aggregation.round_id import MAX_NUMBER
+from falkor_torch.errors import ProtocolError
+from falkor_torch.network import Address
+from falkor_torch.network.service import Call
+from falkor_torch.wire import Buffer
+
+NO_ROUND = -1
+
+_Number = Annotated[int, Field(ge=NO_ROUND, le=MAX_NUMBER)]
+_Count = Annotated[int, Field(ge=0, le=MAX_NUMBER)]
+_Address = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
+
+
+class Phase(StrEnum):
+    """Where the latest round stands."""
+
+    IDLE = "idle"  # there has been none
+    OPEN = "open"  # leaves take uploads
+    CLOSING = "closing"  # sums climb the tree
+    SEALED = "sealed"  # the cohort is fixed, and the servers are being asked
+    DONE = "done"
+    FAILED = "failed"
+    FINISHED = "finished"  # the coordinator has sent the clients home
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the round has yet to end."""
+        return self in {Phase.OPEN, Phase.CLOSING, Phase.SEALED}
+
+
+class Notice(BaseModel):
+    """Something with a JSON form."""
+
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+    def to_bytes(self) -> bytes:
+        """Return the JSON."""
+        return self.model_dump_json().encode()
+
+    @classmethod
+    def from_bytes(cls, data: Buffer) -> Self:
+        """Rebuild what `to_bytes()` gave, or raise `ProtocolError`."""
+        try:
+            return cls.model_validate_json(bytes(data))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise ProtocolError(
+                f"the {cls.__name__.lower()} is malformed at {list(fault['loc'])}: {fault['msg']}"
+            ) from None
+
+
+class Node(Notice):
+    """A funnel below the root: its id, its parent's, and where clients reach it."""
+
+    id: bytes
+    parent: bytes
+    address: _Address
+
+
+class Report(Notice):
+    """A child's sign of life: its subtree, and how many clients that has in a round."""
+
+    nodes: tuple[Node, ...]
+    number: _Number
+    clients: _Count
+
+
+class Status(Notice):
+    """How things stand at a funnel.
+
+    Attributes:
+        number: The latest round, or -1.
+        context: The hash of its global model.
+        clients: How many clients have uploaded to it.
+        funnels: Those below this one that are alive.
+        detail: What the round is waiting for, or why it failed.
+    """
+
+    number: _Number
+    context: bytes = Field(repr=False)
+    phase: Phase
+    clients: _Count
+    funnels: tuple[Node, ...]
+    detail: str
+
+    @property
+    def mark(self) -> str:
+        """What a watcher gives to wait for the next round or phase."""
+        return f"{self.number}.{self.phase}"
+
+
+class Invitation(Notice):
+    """What a client should do next.
+
+    Attributes:
+        leaf: Where to fetch the model and upload. None stands for the root.
+        seconds: How long to wait before asking again.
+    """
+
+    action: Literal["train", "sit out", "join", "wait", "go home"]
+    number: _Number = NO_ROUND
+    context: bytes = b""
+    leaf: Node | None = None
+    seconds: float = Field(default=0, ge=0, le=3600)
+
+
+class Plan(Notice):
+    """All that is fixed when a round opens.
+
+    Attributes:
+        admitted: The packed ids of the clients that may upload.
+        sampled: Whether the coordinator chose among the enrolled clients.
+        count: With how many clients the round closes.
+        deadline: When it closes at the latest, by the root's clock.
+    """
+
+    number: _Number = NO_ROUND
+    context: bytes = b""
+    admitted: bytes = Field(default=b"", repr=False)
+    sampled: bool = False
+    nodes: tuple[Node, ...] = ()
+    count: _Count = 0
+    deadline: float = 0
+
+    @cached_property
+    def clients(self) -> ClientSet:
+        """The clients that may upload."""
+        return ClientSet(self.admitted)
+
+    @cached_property
+    def leaves(self) -> list[Node]:
+        """The funnels that take uploads. If there are none, the root does."""
+        parents = {node.parent for node in self.nodes}
+        return [node for node in self.nodes if node.id not in parents]
+
+    def leaf_of(self, client: bytes) -> Node | None:
+        """Deal the admitted clients to the leaves in turn."""
+        return self.leaves[self.clients.rank(client) % len(self.leaves)] if self.leaves else None
+
+    def room_at(self, funnel: bytes, max_clients: int) -> int:
+        """Share out the job's limit, so that no parent has to refuse a sum for its size."""
+        places = [leaf.id for leaf in self.leaves]
+        if funnel not in places:
+            return max_clients
+        return len(range(places.index(funnel), max_clients, len(places)))
+
+    def children_of(self, funnel: bytes) -> set[bytes]:
+        """Return those that owe this funnel a sum."""
+        return {node.id for node in self.nodes if node.parent == funnel}
+
+
+def number_in(call: Call, name: str, low: int = 0) -> int:
+    """Return an integer from a request's path or query."""
+    text = call.request.match_info.get(name) or call.request.query.get(name, "")
+    try:
+        if low <= int(text) <= MAX_NUMBER:
+            return int(text)
+    except ValueError:
+        pass
+    raise ProtocolError(f"the request's {name} must be an integer from {low} to 2^63 - 1")

@@ -1,0 +1,147 @@
+"""The funnel with no parent, which takes each round from its opening to its result."""
+
+import asyncio
+import contextlib
+import functools
+import time
+
+from falkor_torch.aggregation import reconstruct
+from falkor_torch.aggregation.client_set import ClientSet
+from falkor_torch.errors import IntegrityError, NetworkError, ProtocolError, StoreError
+from falkor_torch.network.remote import pauses
+from falkor_torch.services.notices import Phase, Plan
+from falkor_torch.services.process import Complaints
+from falkor_torch.services.servers import Servers
+from falkor_torch.services.station import ALIVE_SECONDS, Station
+from falkor_torch.services.tensors import Published, context_of
+from falkor_torch.wire import Buffer
+
+
+class Root:
+    """Each phase is on the disk before anyone acts on it, so a restart takes up the same round."""
+
+    def __init__(self, station: Station, servers: Servers) -> None:
+        self.station = station
+        self.servers = servers
+        self._lock = asyncio.Lock()
+
+    async def open(
+        self, number: int, model: Buffer, sample: ClientSet | None, count: int, seconds: float
+    ) -> None:
+        """Open a round, which closes with `count` clients (0 for all) or after `seconds`."""
+        station, job = self.station, self.station.job
+        context = await asyncio.to_thread(context_of, model)
+        async with self._lock:
+            latest = station.plan.number
+            if (number, context) == (latest, station.plan.context):
+                return  # a retry, whose acknowledgement was lost
+            self._check_between_rounds()
+            if number <= latest:
+                raise ProtocolError(f"round {latest} has been opened; use a higher number")
+            await self._let_children_report()
+            clients = await self.servers.open_round(number)
+            clients = clients if sample is None else clients & sample
+            if len(clients) < job.min_clients:
+                raise ProtocolError(
+                    f"{len(clients):,} clients are {'' if sample is None else 'chosen and '}"
+                    f"enrolled with every server, but the job has min_clients {job.min_clients:,}; "
+                    "wait for more to join"
+                )
+            plan = Plan(
+                number=number,
+                context=context,
+                admitted=clients.packed,
+                sampled=sample is not None,
+                nodes=station.living_nodes(),
+                count=min(count or job.max_clients, len(clients)),
+                deadline=time.time() + seconds,
+            )
+            await station.scribe.do(station.ledger.begin, plan, model)
+            station.enter(Phase.OPEN, f"{len(clients):,} clients may upload")
+
+    async def close(self, number: int) -> None:
+        """Take no more uploads."""
+        await self._move(number, {Phase.OPEN}, Phase.CLOSING)
+
+    async def fail(self, number: int, reason: str) -> None:
+        """End a round with no result."""
+        await self._move(number, set(filter(lambda p: p.is_running, Phase)), Phase.FAILED, reason)
+
+    async def finish(self) -> None:
+        """Send the clients home."""
+        self._check_between_rounds()
+        ended = {Phase.IDLE, Phase.DONE, Phase.FAILED}
+        await self._move(self.station.plan.number, ended, Phase.FINISHED)
+
+    async def conduct(self) -> None:
+        """Move each round on, for as long as the process lives."""
+        station = self.station
+        while True:
+            await station.until_turn(lambda: station.phase.is_running)
+            number = station.plan.number
+            async with asyncio.TaskGroup() as group:
+                work = group.create_task(self._see_through(number))
+                await station.until_turn(functools.partial(self._is_over, number))
+                work.cancel()
+
+    async def _see_through(self, number: int) -> None:
+        complaints, waits = Complaints(), pauses()
+        while not self._is_over(number):
+            try:
+                try:
+                    await self._advance(number)
+                except (ProtocolError, IntegrityError) as error:
+                    await self.fail(number, str(error))
+            except (NetworkError, StoreError) as error:
+                complaints.make(error)
+                self.station.detail = str(error)
+                await asyncio.sleep(next(waits))
+
+    async def _advance(self, number: int) -> None:
+        station, plan, job = self.station, self.station.plan, self.station.job
+        if station.phase is Phase.OPEN:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(plan.deadline - time.time()):
+                    await station.until(
+                        lambda: station.phase is not Phase.OPEN or station.clients >= plan.count
+                    )
+            await self.close(number)
+        elif station.phase is Phase.CLOSING:
+            clients = len((await station.collect()).cohort)
+            if clients < job.min_clients:
+                raise ProtocolError(
+                    f"{clients:,} clients uploaded in time, but the job has min_clients "
+                    f"{job.min_clients:,}; run a new round, with a later deadline"
+                )
+            await self._move(number, {Phase.CLOSING}, Phase.SEALED, f"{clients:,} clients")
+        else:
+            total = await station.scribe.do(station.ledger.total)
+            result = await asyncio.to_thread(
+                reconstruct, job, total, await self.servers.shares(total)
+            )
+            await station.scribe.do(station.ledger.publish, Published(number, result).to_buffers())
+            await self._move(number, {Phase.SEALED}, Phase.DONE)
+
+    async def _move(self, number: int, from_: set[Phase], to: Phase, detail: str = "") -> None:
+        station = self.station
+        async with self._lock:
+            if station.plan.number == number and station.phase in from_:
+                await station.scribe.do(station.ledger.enter, to, detail)
+                station.enter(to, detail)
+
+    async def _let_children_report(self) -> None:
+        """Just after a start, a silent funnel may be alive and not have called yet."""
+        station = self.station
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(station.started + ALIVE_SECONDS - time.monotonic()):
+                await station.until(lambda: len(station.living_nodes()) == len(station.job.funnels))
+
+    def _is_over(self, number: int) -> bool:
+        return self.station.plan.number != number or not self.station.phase.is_running
+
+    def _check_between_rounds(self) -> None:
+        if self.station.phase.is_running:
+            raise ProtocolError(
+                f"round {self.station.plan.number} is still {self.station.phase}; "
+                "wait for its result(), or call cancel_round()"
+            )

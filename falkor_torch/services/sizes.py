@@ -1,0 +1,28 @@
+"""The longest that each body may be."""
+
+from falkor_torch.aggregation import Job
+from falkor_torch.aggregation.cohort import MEMBER_BYTES
+
+SMALL = 2**13  # an enrolment, a short notice, or the fields around a vector
+TREE = 2**23  # a notice that lists funnels
+CLIENTS = 2**30  # a list of clients, or a plan with one: 50 million of them
+
+
+def cohort(job: Job) -> int:
+    """Return the limit for a cohort."""
+    return SMALL + MEMBER_BYTES * job.max_clients
+
+
+def share(job: Job) -> int:
+    """Return the limit for a share."""
+    return SMALL + 8 * job.words
+
+
+def masked_sum(job: Job) -> int:
+    """Return the limit for a masked sum."""
+    return cohort(job) + 8 * job.words
+
+
+def model(job: Job) -> int:
+    """Return the limit for a global model or a result. A model may have more than is trained."""
+    return 2**32 + 16 * job.words

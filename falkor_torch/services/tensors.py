@@ -1,0 +1,77 @@
+"""The messages that carry plain tensors: a round's global model, and its result."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from falkor_torch import wire
+from falkor_torch.aggregation import Result
+from falkor_torch.encoding import Layout, StateDict
+
+
+@dataclass(frozen=True, eq=False)
+class Model(wire.Message):
+    """A `state_dict` of any dtypes, with its order and its module versions."""
+
+    KIND = wire.Kind.MODEL
+
+    state: StateDict = field(repr=False)
+
+    @override
+    def write(self, writer: wire.Writer) -> None:
+        layout = Layout.of(self.state)
+        layout.write(writer)
+        for tensor in layout.arrange(self.state):
+            plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            writer.raw(_bytes_of(plain))
+
+    @classmethod
+    @override
+    def read(cls, reader: wire.Reader) -> Self:
+        return cls(_read_tensors(reader))
+
+
+@dataclass(frozen=True, eq=False)
+class Published(wire.Message):
+    """The result of a round."""
+
+    KIND = wire.Kind.RESULT
+
+    number: int
+    result: Result
+
+    @override
+    def write(self, writer: wire.Writer) -> None:
+        writer.integer(self.number)
+        writer.integer(self.result.weight)
+        writer.integer(self.result.clients)
+        Model(self.result.mean).write(writer)
+
+    @classmethod
+    @override
+    def read(cls, reader: wire.Reader) -> Self:
+        number, weight, clients = reader.integer(), reader.integer(), reader.integer()
+        return cls(number, Result(_read_tensors(reader), weight, clients))
+
+
+def context_of(model: wire.Buffer) -> bytes:
+    """Return what binds a round to the bytes of its global model."""
+    return hashlib.sha256(model).digest()
+
+
+def _read_tensors(reader: wire.Reader) -> dict[str, Tensor]:
+    layout = Layout.read(reader)
+    # Every size is checked against the message before anything is allocated.
+    fields = [reader.raw(torch.Size(e.shape).numel() * e.dtype.itemsize) for e in layout.entries]
+    state = layout.empty()
+    for tensor, data in zip(state.values(), fields, strict=True):
+        _bytes_of(tensor)[:] = data
+    return state
+
+
+def _bytes_of(contiguous: Tensor) -> memoryview:
+    return contiguous.as_strided([contiguous.numel()], [1]).view(torch.uint8).numpy().data

@@ -1,0 +1,90 @@
+"""Clients for the tests, and raw requests by the standard library's own HTTP client."""
+
+import http.client
+import time
+
+import torch
+
+import falkor_torch as ft
+from falkor_torch.network import trust
+from falkor_torch.services.tensors import Model, context_of
+
+MODEL = {"w": torch.zeros(20_000), "steps": torch.tensor(0)}  # past the size of a small body
+LEAVES = {"left": "root", "right": "root"}
+
+
+def update(index):
+    return {"w": torch.linspace(-1, 1, 20_000) * (index + 1), "steps": torch.tensor(12 * index)}
+
+
+def take_part(clients, indices):
+    for index in indices:
+        assert clients[index].submit(
+            clients[index].next_round(timeout=30), update(index), index + 1
+        )
+
+
+def assert_mean_of(result, indices):
+    weight = sum(index + 1 for index in indices)
+    assert (result.clients, result.weight) == (len(indices), weight)
+    expected = sum((index + 1) * update(index)["w"].double() for index in indices) / weight
+    torch.testing.assert_close(result.mean["w"], expected.float(), rtol=0, atol=1e-6)
+
+
+def leaves_of(cluster, clients):
+    """Return the name of each client's leaf in the open round."""
+    names = {identity.id: name for name, identity in cluster.identities.items()}
+    fresh = (cluster.client(index) for index in range(len(clients)))
+    return [names[client.next_round(timeout=30)._leaf.id] for client in fresh]
+
+
+def eventually(condition, seconds=30):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.02)
+
+
+def upload_of(cluster, index, number=0, model=MODEL):
+    round_ = cluster.job.round(number, context_of(Model(model).to_bytes()))
+    client = ft.Client(cluster.job, cluster.client_identities[index])
+    return client.mask(round_, update(index), index + 1)
+
+
+def path_of(upload):
+    return f"/v1/rounds/{upload.round.number}/uploads/{upload.nonce.hex()}"
+
+
+def begin(cluster, name, caller, method, path, size, realm=None, **headers):
+    """Send a request's head, and return the connection."""
+    peer = cluster.identities[name].public
+    connection = http.client.HTTPSConnection(
+        cluster.addresses[name], context=trust.calling_context(peer), timeout=30
+    )
+    connection.putrequest(method, path)
+    if caller is not None:
+        realm = realm or cluster.job.digest
+        headers["Authorization"] = trust.authorize(caller, realm, peer.id, method, path)
+    for header, value in {"Content-Length": size, **headers}.items():
+        connection.putheader(header, value)
+    connection.endheaders()
+    return connection
+
+
+def answer(connection):
+    response = connection.getresponse()
+    try:
+        return response.status, response.read().decode(errors="replace")
+    finally:
+        connection.close()
+
+
+def ask(cluster, name, caller, method, path, body=b"", **options):
+    connection = begin(cluster, name, caller, method, path, len(body), **options)
+    connection.send(body)
+    return answer(connection)
+
+
+def send(cluster, index, upload, name="root"):
+    caller = cluster.client_identities[index]
+    return ask(cluster, name, caller, "PUT", path_of(upload), upload.to_bytes())

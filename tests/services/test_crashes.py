@@ -1,0 +1,166 @@
+"""Nothing that was acknowledged is lost, and nothing else is counted."""
+
+import os
+import resource
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import falkor_torch as ft
+from falkor_torch.services import Phase
+from tests.services.parties import (
+    LEAVES,
+    MODEL,
+    ask,
+    assert_mean_of,
+    begin,
+    eventually,
+    leaves_of,
+    path_of,
+    send,
+    take_part,
+    update,
+    upload_of,
+)
+
+CHAIN = {"inner": "root", "leaf": "inner"}
+
+
+@pytest.mark.parametrize(("tree", "victims"), [({}, ["root"]), (CHAIN, ["leaf", "inner", "root"])])
+def test_acknowledged_uploads_survive_kill_9(deploy, tree, victims):
+    cluster, clients = deploy(tree=tree)
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    for index in range(3):
+        take_part(clients, [index])
+        cluster.kill(*victims)
+        cluster.start(*victims)
+    take_part(clients, [3])
+    assert_mean_of(cluster.coordinator.result(timeout=60), range(4))
+
+
+def test_clients_retry_through_kills_at_any_moment(deploy, rng):
+    cluster, clients = deploy(24)
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    with ThreadPoolExecutor(6) as pool:
+        uploads = [pool.submit(take_part, clients, [index]) for index in range(24)]
+        while not all(each.done() for each in uploads):
+            time.sleep(rng.uniform(0.05, 0.4))
+            cluster.kill("root")
+            cluster.start("root")
+    for each in uploads:
+        each.result()
+    assert_mean_of(cluster.coordinator.result(timeout=60), range(24))
+
+
+def test_half_an_upload_never_touches_the_sum(deploy):
+    cluster, clients = deploy()
+    cluster.coordinator.open_round(MODEL, deadline=600, count=2)
+    upload = upload_of(cluster, 0)
+    data = upload.to_bytes()
+    connection = begin(cluster, "root", clients[0].identity, "PUT", path_of(upload), len(data))
+    connection.send(data[:-8])
+    take_part(clients, [1])
+    connection.close()
+    take_part(clients, [2])
+    assert_mean_of(cluster.coordinator.result(), [1, 2])
+
+
+def test_a_killed_server_finishes_its_round_and_answers_no_other_cohort(deploy, rng):
+    cluster, clients = deploy(3)
+    for number in range(4):
+        cluster.coordinator.open_round(MODEL, deadline=600)
+        take_part(clients, [0, 1])
+        if number == 0:  # before it is asked, and then at moments around its answer
+            cluster.kill("server-1")
+        take_part(clients, [2])
+        time.sleep(rng.uniform(0, 0.03))
+        cluster.kill("server-1")
+        cluster.start("server-1")
+        assert_mean_of(cluster.coordinator.result(timeout=60), range(3))
+
+        funnel = ft.Funnel(cluster.job.round(number, upload_of(cluster, 0).round.context))
+        for index in range(2):
+            funnel.add(upload_of(cluster, index, number))
+        cluster.kill("server-1")
+        cluster.start("server-1")
+        root, cohort = cluster.identities["root"], funnel.close().cohort.to_bytes()
+        assert "already answered" in ask(cluster, "server-1", root, "POST", "/v1/shares", cohort)[1]
+
+
+def test_a_root_killed_between_two_shares_asks_for_the_same_cohort(deploy):
+    cluster, clients = deploy()
+    cluster.coordinator.open_round(MODEL, deadline=600, count=3)
+    late = clients[3].next_round()
+    os.kill(cluster.processes["server-1"].pid, signal.SIGSTOP)
+    take_part(clients, range(3))
+    eventually(lambda: "answered round 0" in cluster.log("server-0"))
+    cluster.kill("root")
+    cluster.start("root")
+    assert cluster.coordinator.status().phase is Phase.SEALED
+    assert clients[3].submit(late, update(3)) is False
+    os.kill(cluster.processes["server-1"].pid, signal.SIGCONT)
+    assert_mean_of(cluster.coordinator.result(timeout=60), range(3))
+    cluster.kill("root")
+    cluster.start("root")
+    assert_mean_of(cluster.coordinator.result(), range(3))
+
+
+def test_a_dead_leaf_costs_only_its_own_clients(deploy):
+    cluster, clients = deploy(6, tree=LEAVES, funnel_fields={"patience_seconds": 1})
+    coordinator = cluster.coordinator
+    coordinator.open_round(MODEL, deadline=600)
+    leaves = leaves_of(cluster, clients)
+    stranded = leaves.index("left")
+    round_ = clients[stranded].next_round()
+    take_part(clients, set(range(6)) - {stranded})
+    cluster.kill("left")
+    coordinator.close_round()
+    assert clients[stranded].submit(round_, update(stranded)) is False
+    assert_mean_of(coordinator.result(), [i for i in range(6) if leaves[i] == "right"])
+
+    eventually(lambda: len(coordinator.status().funnels) == 1)
+    coordinator.open_round(MODEL, deadline=600)
+    take_part(clients, range(6))
+    assert_mean_of(coordinator.result(), range(6))
+
+
+def test_a_leaf_that_comes_back_takes_no_upload_that_cannot_be_counted(deploy):
+    cluster, clients = deploy(tree={"leaf": "root"})
+    cluster.coordinator.open_round(MODEL, deadline=600, count=2)
+    take_part(clients, [0, 1])
+    assert_mean_of(cluster.coordinator.result(), [0, 1])
+    cluster.kill("root", "leaf")
+    cluster.start("leaf")
+    upload = upload_of(cluster, 2)
+    assert send(cluster, 2, upload, "leaf")[0] == 503
+    cluster.start("root")
+    eventually(lambda: send(cluster, 2, upload, "leaf")[0] == 410)
+
+
+@pytest.mark.parametrize("room", [100_000, 8000])  # too little for the sum; and for SQLite too
+def test_a_full_disk_is_an_error_and_not_an_acknowledgement(deploy, room):
+    cluster, clients = deploy()
+    cluster.coordinator.open_round(MODEL, deadline=600, count=3)
+    take_part(clients, [0])
+    pid, rounds = cluster.processes["root"].pid, [client.next_round() for client in clients[1:3]]
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (room, -1))
+    for client, round_ in zip(clients[1:3], rounds, strict=True):
+        with pytest.raises(ft.StoreError, match="free space"):
+            client.submit(round_, update(9))
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (-1, -1))
+    assert clients[1].submit(rounds[0], update(1), 2)
+    take_part(clients, [3])
+    assert_mean_of(cluster.coordinator.result(), [0, 1, 3])
+
+
+def test_a_server_with_a_full_disk_gives_no_share_until_it_has_room(deploy):
+    cluster, clients = deploy(2)
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    pid = cluster.processes["server-0"].pid
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (4000, -1))
+    take_part(clients, [0, 1])
+    eventually(lambda: "free space" in cluster.coordinator.status().detail)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (-1, -1))
+    assert_mean_of(cluster.coordinator.result(timeout=60), [0, 1])

@@ -56,14 +56,14 @@ struct Encoded {
   bool fits;
 };
 
-// A float x becomes round(weight x 2^fraction_bits), and an integer x becomes weight x.
+// A float x becomes round(factor weight x 2^fraction_bits), and an integer x becomes weight x.
 class Encoder {
  public:
   // No word fits whose magnitude is above `limit`, which is below 2^62.
-  Encoder(uint64_t weight, int fraction_bits, uint64_t limit)
+  Encoder(uint64_t weight, int fraction_bits, uint64_t limit, double factor = 1)
       : weight_(weight),
         integer_limit_(weight == 0 ? INT64_MAX : limit / weight),
-        scale_(std::ldexp(static_cast<double>(weight), fraction_bits)),
+        scale_(std::ldexp(static_cast<double>(weight) * factor, fraction_bits)),
         float_limit_(static_cast<double>(limit)) {
     if (static_cast<uint64_t>(float_limit_) > limit) float_limit_ = std::nextafter(float_limit_, 0);
   }

@@ -43,7 +43,8 @@ template <class Scope>
 std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, const at::Tensor& keys,
                                                const at::Tensor& ivs, int64_t weight,
                                                int64_t fraction_bits, int64_t limit,
-                                               std::optional<int64_t> lane_limit, int64_t seed) {
+                                               std::optional<int64_t> lane_limit, int64_t seed,
+                                               double factor) {
   const StreamTensors masks(keys, ivs);
   const Scope scope(keys.device());
   std::vector<at::Tensor> numbers;
@@ -64,7 +65,7 @@ std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, const at::
   const auto bits = static_cast<int>(fraction_bits);
   kernels::mask_update(
       scope.where(),
-      {std::move(segments), kernels::Encoder(weight, bits, limit),
+      {std::move(segments), kernels::Encoder(weight, bits, limit, factor),
        kernels::PairEncoder(weight, bits, lane_limit.value_or(0), seed), masks.streams(),
        write_words(words).data, static_cast<uint32_t*>(refused.mutable_data_ptr())});
   return {words, refused};

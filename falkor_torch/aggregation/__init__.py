@@ -6,6 +6,8 @@ from falkor_torch.aggregation.enrolment import Enrolment
 from falkor_torch.aggregation.funnel import Funnel
 from falkor_torch.aggregation.job import Job, Round
 from falkor_torch.aggregation.local import LocalFederation
+from falkor_torch.aggregation.privacy import Privacy
+from falkor_torch.aggregation.release import deal
 from falkor_torch.aggregation.result import Result, reconstruct
 from falkor_torch.aggregation.server import Server
 from falkor_torch.aggregation.vectors import MaskedSum, Share, Upload
@@ -18,10 +20,12 @@ __all__ = [
     "Job",
     "LocalFederation",
     "MaskedSum",
+    "Privacy",
     "Result",
     "Round",
     "Server",
     "Share",
     "Upload",
+    "deal",
     "reconstruct",
 ]

@@ -11,7 +11,7 @@ from falkor_torch.aggregation.job import Job, Round
 from falkor_torch.aggregation.vectors import Upload
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import StateDict
-from falkor_torch.errors import check_type
+from falkor_torch.errors import EncodingError, check_type, checked_integer
 
 
 class Client:
@@ -50,6 +50,7 @@ class Client:
             round_: From `job.round(...)`.
             update: Tensors with the job's keys, shapes and dtypes, in any order.
             weight: Its weight in the mean, usually the number of examples. It is masked too.
+                With `privacy`, every client counts once.
 
         Raises:
             EncodingError: The update does not fit the job, or holds a NaN or too large a value.
@@ -59,9 +60,15 @@ class Client:
         round_.id.check_job(job.digest, "the round")
         nonce = secrets.token_bytes(NONCE_BYTES)
         masks = mask_keys(self._secrets, round_.id, np.frombuffer(nonce, np.uint8))
+        factor = 1.0
+        if job.privacy is not None:
+            takes_part = checked_integer("weight", weight, 0, 2**63, EncodingError) > 0
+            weight, factor = 1, takes_part * job.privacy.clipping_factor(job.layout.arrange(update))
         words = job.encoding.mask(
-            job.layout, update, masks, weight=weight, max_clients=job.max_clients
+            job.layout, update, masks, weight=weight, max_clients=job.max_clients, factor=factor
         )
+        if job.release is not None and job.privacy is None:  # clipping gives a bound of its own
+            job.release.check_update(job.inputs, update)
         return Upload(round_.id, self.id, nonce, words)
 
     def __repr__(self) -> str:

@@ -59,7 +59,8 @@ class ClientSet(Collection[bytes]):
         return self.packed.startswith(client, self.rank(client) * FINGERPRINT_BYTES)
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self.ids().view(f"V{FINGERPRINT_BYTES}").tolist())
+        clients: list[bytes] = self.ids().view(f"V{FINGERPRINT_BYTES}").tolist()
+        return iter(clients)
 
     def __len__(self) -> int:
         return len(self.packed) // FINGERPRINT_BYTES

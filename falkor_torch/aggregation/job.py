@@ -9,16 +9,19 @@ from typing import Self
 
 from typing_extensions import override
 
-from falkor_torch import wire
+from falkor_torch import ops, wire
+from falkor_torch.aggregation import options
+from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.round_id import RoundId
 from falkor_torch.crypto import PublicIdentity
 from falkor_torch.encoding import Encoding, Layout, StateDict
 from falkor_torch.errors import ArgumentError, check_type, checked_integer
+from falkor_torch.mpc import RELEASES, Release
+from falkor_torch.mpc.release import Inputs
 
 MAX_CLIENTS = 2**31 - 1
 MAX_PARTIES = 2**14  # of each kind that a job lists
 _ID_BYTES = 16
-_RELEASE = "mean"
 
 
 class Job(wire.Message):
@@ -33,6 +36,9 @@ class Job(wire.Message):
         min_clients: The smallest cohort that a server will unmask, 2 or more.
         max_clients: The largest. A smaller one leaves room for larger values and weights.
         encoding: How numbers become ring words.
+        privacy: Clipping and noise, for differential privacy.
+        release: What the servers compute on their shares and open, such as `mpc.FedAdam()`.
+            By default, they open the mean.
         coordinator: For a deployment, who may ask for shares.
         funnels: For a deployment, who may collect uploads.
         dealer: For a deployment, who deals the randomness for work on shares.
@@ -49,6 +55,8 @@ class Job(wire.Message):
         min_clients: int,
         max_clients: int = 1000,
         encoding: Encoding = Encoding(),
+        privacy: Privacy | None = None,
+        release: Release | None = None,
         coordinator: PublicIdentity | None = None,
         funnels: Iterable[PublicIdentity] = (),
         dealer: PublicIdentity | None = None,
@@ -67,6 +75,9 @@ class Job(wire.Message):
                 check_type(name, party, PublicIdentity)
         self.coordinator = coordinator
         self.dealer = dealer
+        self.privacy = privacy
+        self.release = release
+        self._check_privacy_and_release()
         self._frozen = True
 
     @cached_property
@@ -76,8 +87,29 @@ class Job(wire.Message):
 
     @property
     def words(self) -> int:
-        """The length of an upload, a masked sum or a share."""
+        """The length of an upload or a masked sum."""
         return self.encoding.words(self.layout)
+
+    @property
+    def share_words(self) -> int:
+        """The length of a share, from `server.share` or `server.release`."""
+        if self.release is None:
+            return self.words
+        return 2 * self.release.outputs(self.layout) + ops.TRAILER_WORDS
+
+    @property
+    def works_on_shares(self) -> bool:
+        """Whether servers run `release` with a dealer, and refuse to hand out their shares."""
+        return self.release is not None
+
+    @property
+    def inputs(self) -> Inputs:
+        """What a release needs to know of the sums."""
+        bits, fewest = self.encoding.fraction_bits, self.min_clients
+        if self.privacy is None:
+            return Inputs(self.layout, bits)
+        largest = self.privacy.largest_sum(self.layout, bits, fewest, len(self.servers))
+        return Inputs(self.layout, bits, largest / fewest / 2**bits)
 
     def round(self, number: int, context: bytes = b"") -> "Round":
         """Name a round. Servers answer once for each number.
@@ -92,7 +124,7 @@ class Job(wire.Message):
         writer.raw(self.id)
         self.layout.write(writer)
         self.encoding.write(writer)
-        writer.text(_RELEASE)
+        writer.text(options.to_text(self.privacy, self.release))
         writer.integer(self.min_clients)
         writer.integer(self.max_clients)
         for group in (self.servers, self.funnels, [self.coordinator], [self.dealer]):
@@ -105,8 +137,7 @@ class Job(wire.Message):
     @override
     def read(cls, reader: wire.Reader) -> Self:
         job_id, layout, encoding = reader.raw(_ID_BYTES), Layout.read(reader), Encoding.read(reader)
-        if (release := reader.text()) != _RELEASE:
-            raise ArgumentError(f"it releases {release[:40]!r}, and only the mean is known here")
+        privacy, release = options.from_text(reader.text())
         min_clients, max_clients = reader.integer(), reader.integer()
         servers, funnels, coordinator, dealer = (
             [PublicIdentity.read(reader) for _ in range(reader.integer(most))]
@@ -118,12 +149,31 @@ class Job(wire.Message):
             min_clients=min_clients,
             max_clients=max_clients,
             encoding=encoding,
+            privacy=privacy,
+            release=release,
             coordinator=next(iter(coordinator), None),
             funnels=funnels,
             dealer=next(iter(dealer), None),
         )
         object.__setattr__(job, "id", job_id)
         return job
+
+    def _check_privacy_and_release(self) -> None:
+        if self.encoding.lanes and not (self.privacy is None and self.release is None):
+            raise ArgumentError(
+                "the compact encoding has no room for privacy= or release=; use the default one"
+            )
+        if self.privacy is not None:
+            check_type("privacy", self.privacy, Privacy)
+            bits = self.encoding.fraction_bits
+            self.privacy.check_job(self.layout, bits, self.max_clients, len(self.servers))
+        if self.release is not None:
+            if type(self.release) not in RELEASES.values():
+                raise ArgumentError(
+                    f"release must be one of mpc.{'(), '.join(RELEASES)}(), "
+                    f"not of type {type(self.release).__name__}"
+                )
+            self.release.check_job(self.inputs)
 
     def __setattr__(self, name: str, value: object) -> None:
         if hasattr(self, "_frozen"):  # the digest vouches for every field
@@ -137,9 +187,10 @@ class Job(wire.Message):
         return hash(self.digest)
 
     def __repr__(self) -> str:
+        chosen = (f", {option}" for option in (self.privacy, self.release) if option is not None)
         return (
             f"Job({self.digest.hex()[:16]}, {self.layout}, {len(self.servers)} servers, "
-            f"{self.min_clients:,} to {self.max_clients:,} clients)"
+            f"{self.min_clients:,} to {self.max_clients:,} clients{''.join(chosen)})"
         )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,11 +10,15 @@ from falkor_torch import ops
 from falkor_torch.aggregation.client import Client
 from falkor_torch.aggregation.funnel import Funnel
 from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES, Job
+from falkor_torch.aggregation.privacy import Privacy
+from falkor_torch.aggregation.release import deal
 from falkor_torch.aggregation.result import Result, reconstruct
 from falkor_torch.aggregation.server import Server
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import Encoding, Layout, StateDict
 from falkor_torch.errors import ArgumentError, EncodingError, check_type, checked_integer
+from falkor_torch.mpc import Release
+from falkor_torch.parties import Program, run_together
 
 
 class LocalFederation:
@@ -28,6 +33,8 @@ class LocalFederation:
         min_clients: The fewest that a round may have, 2 or more.
         servers: How many there are, 2 or more.
         encoding: How numbers become ring words.
+        privacy: Clipping and noise, for differential privacy.
+        release: What the servers compute on their shares. By default, they open the mean.
         device: Where to sum and unmask. By default the template's GPU, if it is on one.
     """
 
@@ -39,6 +46,8 @@ class LocalFederation:
         min_clients: int,
         servers: int = 3,
         encoding: Encoding = Encoding(),
+        privacy: Privacy | None = None,
+        release: Release | None = None,
         device: ops.Device | None = None,
     ) -> None:
         clients = checked_integer("clients", clients, 2, MAX_CLIENTS)
@@ -49,10 +58,13 @@ class LocalFederation:
             min_clients=checked_integer("min_clients", min_clients, 2, clients),
             max_clients=clients,
             encoding=encoding,
+            privacy=privacy,
+            release=release,
         )
         if device is None:
             device = next((tensor.device for tensor in template.values() if tensor.is_cuda), "cpu")
         self.device = ops.checked_device(device)
+        self._rounds_opened = 0
         self._start_job()
 
     def aggregate(
@@ -71,6 +83,7 @@ class LocalFederation:
         """
         check_type("updates", updates, Iterable)
         if self._servers[0].identity.lasting:  # after a fork
+            self._refuse_to_lose_state()
             self._start_job()
         round_ = self.job.round(next(self._round_numbers))
         funnel = Funnel(round_, device=self.device)
@@ -89,7 +102,26 @@ class LocalFederation:
                     raise EncodingError(f"client {index}: {error}") from None
                 on_error(index, error)
         total = funnel.close()
-        return reconstruct(self.job, total, [each.share(total.cohort) for each in self._servers])
+        if self.job.works_on_shares:
+            programs: list[Program[Any]] = [server.release(total) for server in self._servers]
+            programs.append(deal(self.job))
+            *shares, _ = run_together(dict(enumerate(programs))).values()
+        else:
+            shares = [server.share(total.cohort) for server in self._servers]
+        self._rounds_opened += 1
+        return reconstruct(self.job, total, shares)
+
+    def epsilon(self, delta: float) -> float:
+        """Return the ε that the rounds so far have spent: without `privacy`, ∞."""
+        privacy = self.job.privacy
+        return privacy.epsilon(self._rounds_opened, delta) if privacy else math.inf
+
+    def _refuse_to_lose_state(self) -> None:
+        if self._rounds_opened and self.job.release and self.job.release.HAS_STATE:
+            raise ArgumentError(
+                "this federation's servers hold the optimiser's state, which a copy or a forked "
+                "process would lose; for checkpoints, open the mean and use mpc.PlainOptimizer"
+            )
 
     def _start_job(self) -> None:
         identities = [Identity.generate() for _ in range(self._server_count)]
@@ -99,10 +131,11 @@ class LocalFederation:
         self._round_numbers = itertools.count()
 
     def __getstate__(self) -> tuple[object, ...]:
-        return self._server_count, self._new_job, self.device
+        self._refuse_to_lose_state()
+        return self._server_count, self._new_job, self.device, self._rounds_opened
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._server_count, self._new_job, self.device = state
+        self._server_count, self._new_job, self.device, self._rounds_opened = state
         self._start_job()
 
     def _enrolled(self, index: int) -> Client:

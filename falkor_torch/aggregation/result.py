@@ -1,34 +1,61 @@
 """The last step of a round."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.release import open_step
 from falkor_torch.aggregation.vectors import MaskedSum, Share
 from falkor_torch.errors import ProtocolError, check_type
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, eq=False)
+
 class Result:
-    """What a round reveals.
+    """What a round reveals: the mean and its weight or, for a job with `release=`, only a step.
 
     Attributes:
-        mean: The weighted mean, with the template's keys, shapes and dtypes.
-        weight: The sum of the weights.
         clients: How many clients were counted.
     """
 
-    mean: dict[str, Tensor] = field(repr=False)
-    weight: int
-    clients: int
+    def __init__(
+        self,
+        mean: dict[str, Tensor] | None,
+        weight: int | None,
+        clients: int,
+        step: dict[str, Tensor] | None = None,
+    ) -> None:
+        self._mean, self._weight, self._step = mean, weight, step
+        self.clients = clients
+
+    @property
+    def mean(self) -> dict[str, Tensor]:
+        """The weighted mean, with the template's keys, shapes and dtypes."""
+        return _revealed(self._mean, "this job hides the mean; use result.step")
+
+    @property
+    def weight(self) -> int:
+        """The sum of the weights."""
+        return _revealed(self._weight, "this job hides the total weight; use result.clients")
+
+    @property
+    def step(self) -> dict[str, Tensor]:
+        """What to subtract from the model."""
+        return _revealed(self._step, "only a job with release= has a step; use result.mean")
+
+    def __repr__(self) -> str:
+        weight = "" if self._weight is None else f"weight={self._weight}, "
+        return f"Result({weight}clients={self.clients})"
 
 
 def reconstruct(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Result:
     """Unmask a sum with one share from each server, in any order.
 
-    The mean is on the device of `total`.
+    For a job that works on shares, they are what the servers' `release` programs returned.
+    The result is on the device of `total`.
 
     Raises:
         ProtocolError: A share is missing, repeated or for another cohort, or all weights were 0.
@@ -38,8 +65,8 @@ def reconstruct(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Result:
     check_type("total", total, MaskedSum)
     check_type("shares", shares, Iterable)
     total.cohort.round.check_job(job.digest, "the masked sum")
-    parts = [total.checked_words(job.words)]
-    servers = []
+    masked = total.checked_words(job.words)
+    parts, servers = [], []
     for share in shares:
         check_type("each share", share, Share)
         if share.cohort_digest != total.cohort.digest:
@@ -48,14 +75,27 @@ def reconstruct(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Result:
                 "ask every server for share(total.cohort)"
             )
         servers.append(share.server)
-        parts.append(share.checked_words(job.words))
+        parts.append(share.checked_words(job.share_words))
     if sorted(servers) != list(range(len(job.servers))):
         raise ProtocolError(
             f"a round needs one share from each of servers 0 to {len(job.servers) - 1}, "
             f"but these are from {sorted(servers)}"
         )
+    if job.works_on_shares:
+        step = _moved(open_step(job, parts), masked.device)
+        return Result(None, None, len(total.cohort), step)
     mean, weight = job.encoding.open(
-        job.layout, parts, len(total.cohort), max_clients=job.max_clients
+        job.layout, [masked, *parts], len(total.cohort), max_clients=job.max_clients
     )
-    mean.update({name: tensor.to(total.words.device) for name, tensor in mean.items()})
-    return Result(mean, weight, len(total.cohort))
+    return Result(_moved(mean, masked.device), weight, len(total.cohort))
+
+
+def _moved(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    tensors.update({name: tensor.to(device) for name, tensor in tensors.items()})
+    return tensors
+
+
+def _revealed(value: T | None, refusal: str) -> T:
+    if value is None:
+        raise AttributeError(refusal)
+    return value

@@ -1,6 +1,8 @@
 """The party that cancels its own part of the masks."""
 
+import hashlib
 import logging
+import math
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -10,14 +12,17 @@ import torch
 from torch import Tensor
 
 from falkor_torch import ops
+from falkor_torch.aggregation import release
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import Cohort, mask_keys
 from falkor_torch.aggregation.enrolment import Enrolment
 from falkor_torch.aggregation.job import Job, Round
 from falkor_torch.aggregation.store import Store
-from falkor_torch.aggregation.vectors import Share
+from falkor_torch.aggregation.vectors import MaskedSum, Share
 from falkor_torch.crypto import Identity
 from falkor_torch.errors import ArgumentError, ProtocolError, check_type
+from falkor_torch.ops.masks import KEY_BYTES
+from falkor_torch.parties import Program
 
 _NEEDS_A_STORE = (
     "this server's identity was saved, loaded or copied, so the server needs a durable store: "
@@ -33,8 +38,8 @@ class Server:
         job: The job, which must list this server.
         identity: This server's private identity.
         device: Where to compute shares.
-        store: An SQLite file for the clients' secrets and the answered rounds. Keep it as long as
-            the identity. Only an identity that is never saved can do without.
+        store: An SQLite file for the clients' secrets, the answered rounds and the optimiser's
+            state. Keep it as long as the identity. Only one that is never saved can do without.
         roster: Returns the ids of the clients that the operator allows just now. By default, all.
         mask_sum: Computes `ft.mask_sum(keys, ivs, n)` elsewhere, as `distributed.workers` does.
     """
@@ -112,13 +117,60 @@ class Server:
     def share(self, cohort: Cohort) -> Share:
         """Return minus the sum of the masks that a cohort's clients made for this server.
 
-        Asking again gives the same share.
+        With `privacy`, it includes this server's noise. Asking again gives the same share.
 
         Raises:
             ProtocolError: The cohort is too small or too large, has a client that is not enrolled
                 or was revoked, or is not the one that was already answered for its round number.
+                Or the job works on shares.
         """
         check_type("cohort", cohort, Cohort)
+        if self.job.works_on_shares:
+            raise ProtocolError(
+                f"this job releases only {type(self.job.release).__name__}'s step, so no server "
+                "hands out its share of the sum; run server.release(total)"
+            )
+        secrets = self._accept(cohort, cohort.digest)
+        return Share(self.index, cohort.digest, self._own_words(cohort, secrets))
+
+    def release(self, total: MaskedSum) -> Program[Share]:
+        """Return this server's program for a job that works on shares, as party `index`.
+
+        Run it with those of the other servers and `deal(job)`, and give the results to
+        `reconstruct`. If it fails at any point, run all again with the same total: the step is the
+        same and counts once. Round numbers must rise, and only the last step is kept.
+
+        Raises:
+            ProtocolError: As for `share`, or the round was asked for with another total. The
+                program raises it too, if there is no step or the servers disagree.
+            IntegrityError: From the program, if the sum fails its check.
+        """
+        release.release_of(self.job)
+        check_type("total", total, MaskedSum)
+        cohort, masked = total.cohort, total.checked_words(self.job.words).cpu()
+        digest = hashlib.sha256(b"falkor/v1/total" + cohort.digest)
+        digest.update(masked.numpy().data)
+        secrets = self._accept(cohort, digest.digest())
+
+        def share_of_sum() -> Tensor:
+            words = self._own_words(cohort, secrets).cpu()
+            return words.add_(masked) if self.index == len(self.job.servers) - 1 else words
+
+        return release.serve(
+            self.job, self.index, cohort, digest.digest(), self._store.new_attempt, share_of_sum
+        )
+
+    def epsilon(self, delta: float) -> float:
+        """Return the ε spent on the rounds that this server has answered: without noise, ∞."""
+        privacy = self.job.privacy
+        return privacy.epsilon(self._store.rounds_answered(), delta) if privacy else math.inf
+
+    def close(self) -> None:
+        """Release the store."""
+        self._store.close()
+
+    def _accept(self, cohort: Cohort, request_digest: bytes) -> Tensor:
+        """Check a cohort and commit to it, and return its clients' secrets."""
         cohort.round.check_job(self.job.digest, "the cohort")
         if not self.job.min_clients <= len(cohort) <= self.job.max_clients:
             raise ProtocolError(
@@ -128,17 +180,22 @@ class Server:
             )
         secrets = torch.from_numpy(self._store.secrets_of(cohort.ids()))
         self._check_admitted(cohort)
-        self._commit_to(cohort)
+        self._commit_to(cohort.round.number, request_digest)
+        return secrets
+
+    def _own_words(self, cohort: Cohort, secrets: Tensor) -> Tensor:
+        job = self.job
         keys, ivs = mask_keys(secrets.to(self.device), cohort.round, cohort.nonces())
         if self._mask_sum is None:
-            words = ops.negated_mask_sum(keys, ivs, self.job.words)
+            words = ops.negated_mask_sum(keys, ivs, job.words)
         else:
-            words = self._mask_sum(keys, ivs, self.job.words).neg_()
-        return Share(self.index, cohort.digest, words)
-
-    def close(self) -> None:
-        """Release the store."""
-        self._store.close()
+            words = self._mask_sum(keys, ivs, job.words).neg_()
+        if job.privacy is not None:
+            # Fixed for the round, since fresh draws could be averaged away.
+            purpose = b"falkor/v1/noise" + job.digest + cohort.round.number.to_bytes(8)
+            key = self.identity.derive(purpose, KEY_BYTES)
+            job.privacy.add_noise(words, key, job.layout, job.encoding.fraction_bits)
+        return words
 
     def _check_admitted(self, cohort: Cohort) -> None:
         number, ids = cohort.round.number, cohort.ids()
@@ -155,17 +212,17 @@ class Server:
                 "run a new round without it"
             )
 
-    def _commit_to(self, cohort: Cohort) -> None:
+    def _commit_to(self, number: int, request_digest: bytes) -> None:
         """Hold to one cohort for each round number: two answers differ by a victim's mask."""
-        number = cohort.round.number
-        first = self.identity.commit(self.job.digest + number.to_bytes(8), cohort.digest)
+        first = self.identity.commit(self.job.digest + number.to_bytes(8), request_digest)
         if self._durable or first is not None:
-            first = self._store.commit_to_cohort(number, first or cohort.digest)
+            first = self._store.commit_to_cohort(number, first or request_digest)
         if first is None:
             raise ArgumentError(_NEEDS_A_STORE)
-        if first != cohort.digest:
+        if first != request_digest:
+            other = "cohort or total" if self.job.works_on_shares else "cohort"
             raise ProtocolError(
-                f"round {number} was already answered for another cohort, and a second answer "
+                f"round {number} was already answered for another {other}, and a second answer "
                 "could reveal a client's update; use a new round number"
             )
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.key_table import KeyTable
+from falkor_torch.aggregation.step_store import Attempt
 from falkor_torch.database import Database, Schema
 from falkor_torch.errors import ProtocolError
 
@@ -103,6 +104,14 @@ class Store:
         with self._database.transaction():
             self._insert("INSERT OR IGNORE INTO answers", round_number, cohort_digest)
             return self.cohort_of(round_number)
+
+    def rounds_answered(self) -> int:
+        """Count the rounds that have a cohort."""
+        return int(self._select("count(*) FROM answers")[0])
+
+    def new_attempt(self) -> Attempt:
+        """Start a release, and stop any that is under way."""
+        return Attempt(self._database, self._owner)
 
     def close(self) -> None:
         """Release the file."""

@@ -94,7 +94,10 @@ class MaskedSum(_Vector):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Share(_Vector):
-    """Minus the sum of one server's masks over a cohort. Whoever holds all shares sees the mean.
+    """One server's part of a round's result. Whoever holds all shares sees that result.
+
+    From `Server.share` it is minus the sum of the server's masks over a cohort, and from
+    `Server.release` a share of the step.
 
     Attributes:
         server: The server's place in the job's list.

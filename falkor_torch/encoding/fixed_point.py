@@ -67,8 +67,12 @@ class Encoding:
         *,
         weight: int,
         max_clients: int,
+        factor: float = 1.0,
     ) -> Tensor:
-        """Encode an update and add the streams of some keys and IVs, on its GPU if it has one."""
+        """Encode an update and add the streams of some keys and IVs, on its GPU if it has one.
+
+        Floats that take a whole word are first multiplied by `factor`, in float64.
+        """
         tensors = layout.arrange(update)
         limit = (2**_SUM_BITS - 1) // max_clients
         weight = checked_integer("weight", weight, 0, limit, EncodingError)
@@ -87,6 +91,7 @@ class Encoding:
             fraction_bits=bits,
             limit=limit,
             lane_limit=self.lanes.limit(weight, bits) if self.lanes else None,
+            factor=factor,
         )
         if any(refused):
             index = refused.index(1)

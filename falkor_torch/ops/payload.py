@@ -13,7 +13,7 @@ TRAILER_WORDS = 4  # the weight, the constant 1, and two checksums
 
 _mask_update = define(
     "mask_update(Tensor[] update, Tensor keys, Tensor ivs, int weight, int fraction_bits,"
-    " int limit, int? lane_limit, int seed) -> (Tensor, Tensor)"
+    " int limit, int? lane_limit, int seed, float factor) -> (Tensor, Tensor)"
 )
 _fold = define("fold(Tensor words, Tensor(a!)? total) -> Tensor")
 _open_mean = define(
@@ -38,11 +38,12 @@ def mask_update(
     fraction_bits: int,
     limit: int,
     lane_limit: int | None = None,
+    factor: float = 1.0,
 ) -> tuple[Tensor, list[int]]:
     """Encode and mask tensors on the device of `masks`, which are keys and IVs.
 
     With a `lane_limit`, floats are rounded at random and go two to a word. It takes the place of
-    `limit` for them, and is in units of 2^-32.
+    `limit` for them, and is in units of 2^-32. Without one, floats are multiplied by `factor`.
 
     Returns:
         The words, and for each tensor whether one of its words is beyond `limit` or not a number.
@@ -50,7 +51,7 @@ def mask_update(
     rounding = secrets.randbits(32)
     with torch.no_grad():
         words, refused = _mask_update(
-            update, *masks, weight, fraction_bits, limit, lane_limit, rounding
+            update, *masks, weight, fraction_bits, limit, lane_limit, rounding, factor
         )
     return words, refused.tolist()
 

@@ -3,6 +3,8 @@
 import torch
 
 import falkor_torch as ft
+from falkor_torch.aggregation import deal
+from falkor_torch.parties import run_together
 
 
 def sent(message):
@@ -45,7 +47,13 @@ class Federation:
             funnel.add(upload)
         return sent(funnel.close())
 
+    def programs(self, total):
+        releases = [server.release(sent(total)) for server in self.servers]
+        return dict(enumerate([*releases, deal(sent(self.job))]))
+
     def shares(self, total):
+        if self.job.works_on_shares:
+            return [sent(share) for share in list(run_together(self.programs(total)).values())[:-1]]
         return [sent(server.share(sent(total.cohort))) for server in self.servers]
 
     def open(self, total):

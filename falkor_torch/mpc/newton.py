@@ -1,0 +1,186 @@
+"""The Newton step: a linear solve by Newton-Schulz, which opens only uniform values and one bit."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from typing_extensions import override
+
+from falkor_torch.encoding import Layout
+from falkor_torch.errors import ArgumentError, ProtocolError
+from falkor_torch.mpc.arithmetic import lift, mask, matmul, multiply, truncate
+from falkor_torch.mpc.comparison import (
+    count_outside,
+    is_negative,
+    reveal_whether_any,
+    round_exactly,
+)
+from falkor_torch.mpc.division import normalize
+from falkor_torch.mpc.release import OUTPUT, Inputs, Memory, Release, settle_number
+from falkor_torch.mpc.session import Session
+from falkor_torch.mpc.shared import Masked, Shared, constant
+from falkor_torch.ops import wide
+from falkor_torch.parties import Program
+
+MAX_DIMENSION = 1024
+MAX_STEP = 2.0**30
+_RIDGE_BITS = 40  # beyond the encoding's
+_OUTPUT_SCALE = 48
+
+# Of the matrix once its trace is near 1, and of its inverse. Their product cannot wrap.
+_MATRIX_SCALE = 50
+_INVERSE_SCALE = 34
+_MAX_INVERSE = 2.0**32
+_TOLERANCE = 2.0**-24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Newton(Release):
+    """Releases (ΣH + ridge·I)⁻¹ Σg as `step["gradient"]`, and hides both sums.
+
+    Updates have the keys "gradient", of shape [d], and "hessian", [d, d]. Weights multiply both.
+    The matrix must be positive definite, with a trace of at most 2^30 times its least eigenvalue.
+    """
+
+    ridge: float = 0.0
+
+    def __post_init__(self) -> None:
+        settle_number(self, "ridge", 0, 2.0**62)
+
+    @override
+    def check_job(self, inputs: Inputs) -> None:
+        entries = inputs.layout.entries
+        shapes = {entry.name: entry.shape for entry in entries}
+        d = math.prod(shapes.get("gradient", ()))
+        if shapes != {"gradient": (d,), "hessian": (d, d)} or not 0 < d <= MAX_DIMENSION:
+            raise ArgumentError(
+                'Newton needs a template with just "gradient", of shape [d], and "hessian", of '
+                f"shape [d, d], for a d from 1 to {MAX_DIMENSION:,}"
+            )
+        if not all(entry.dtype.is_floating_point for entry in entries):
+            raise ArgumentError("Newton needs real floats; make the template torch.float64")
+        if self.ridge >= (most := 2.0 ** (62 - inputs.fraction_bits)):
+            raise ArgumentError(f"ridge must be below {most:.6g}; or lower the fraction_bits")
+
+    @override
+    def outputs(self, layout: Layout) -> int:
+        return layout.entries[0].shape[0]
+
+    @override
+    def compute(
+        self, session: Session, inputs: Inputs, words: Tensor, clients: int, memory: Memory
+    ) -> Program[None]:
+        layout, scale = inputs.layout, inputs.fraction_bits
+        d = self.outputs(layout)
+        sums, dtypes = {}, {entry.name: entry.dtype for entry in layout.entries}
+        parts = words[: layout.words].split([entry.numbers for entry in layout.entries])
+        for entry, part in zip(layout.entries, parts, strict=True):
+            sums[entry.name] = yield from lift(session, part.view(d, -1), scale)
+        gradient, hessian = sums["gradient"], sums["hessian"]
+        if inputs.noisy_bound is not None:
+            hessian = (hessian + hessian.rearranged(lambda h: h.transpose(0, 1))).doubled(-1)
+        hessian += _diagonal(session, d, self.ridge, scale + _RIDGE_BITS)
+        trace = _trace(hessian)
+
+        # An eigenvalue of fewer units than this cannot be told from the clients' rounding.
+        units = math.ceil(2 * math.sqrt(clients))
+        resolution = constant(units * 2.0**-scale, scale, session.leads).within(2.0 ** (17 - scale))
+        faults = (yield from is_negative(session, trace - resolution)).sum()
+        faults += yield from count_outside(session, hessian, trace + resolution)
+        faults += yield from count_outside(session, gradient.doubled(-30), trace)
+
+        one, unit = constant(1, 0, session.leads), 2.0**-scale
+        _, factor = yield from normalize(session, trace, one, lowest=unit, bound=1 / unit)
+        (factor,) = yield from mask(session, factor)
+        hessian = (yield from multiply(session, hessian, factor)).within(2)
+        gradient = (yield from multiply(session, gradient, factor)).within(MAX_STEP)
+        least = (factor.doubled(-scale) * units).within(1) + torch.finfo(dtypes["hessian"]).eps / d
+
+        inverse, inverse_faults = yield from _invert(session, hessian)
+        faults += inverse_faults + (yield from _is_unresolved(session, inverse, least))
+        step, step_faults = yield from _solve(session, hessian, inverse, gradient)
+        if (yield from reveal_whether_any(session, faults + step_faults)):
+            raise ProtocolError(
+                "there is no Newton step: the summed Hessian is singular, not positive definite or "
+                "too badly conditioned, or the step is beyond ±2^30. Standardise the features, or "
+                "start a job with a larger ridge."
+            )
+        memory.write(OUTPUT, 0, (yield from round_exactly(session, step, _OUTPUT_SCALE)).words)
+
+    @override
+    def decode(self, layout: Layout, output: Tensor) -> dict[str, Tensor]:
+        (dtype,) = (entry.dtype for entry in layout.entries if entry.name == "gradient")
+        return {"gradient": (wide.to_float(output) * 2.0**-_OUTPUT_SCALE).to(dtype)}
+
+
+def _invert(session: Session, matrix: Shared) -> Program[tuple[Masked, Shared]]:
+    """Invert a matrix of trace near 1 roughly, and count what shows that this failed."""
+    d = matrix.shape[0]
+    (matrix,) = yield from mask(session, (yield from truncate(session, matrix, _MATRIX_SCALE)))
+    inverse = _diagonal(session, d, 1, _INVERSE_SCALE)
+    for stretch in _stretches():
+        (inverse,) = yield from mask(session, inverse)
+        product = (yield from matmul(session, matrix, inverse)).doubled(-16) * stretch**2
+        change = (_diagonal(session, d, stretch / 128, 7) - product).within(4)
+        change = yield from truncate(session, change, _MATRIX_SCALE)
+        inverse = (yield from matmul(session, inverse, change)).within(_MAX_INVERSE)
+        inverse = yield from truncate(session, inverse, _INVERSE_SCALE)
+    (final,) = yield from mask(session, inverse)
+    residual = _diagonal(session, d, 1, 0) - (yield from matmul(session, matrix, final))
+    faults = yield from count_outside(session, final, _MAX_INVERSE)
+    return final, faults + (yield from count_outside(session, residual, _TOLERANCE))
+
+
+def _stretches() -> Iterator[int]:
+    """Yield each iteration's s, in 256ths, for X ← sX(2 - sHX).
+
+    Plain Newton-Schulz, with s = 1, doubles the small eigenvalues of HX. An s near 2 nearly
+    quadruples them (Pan and Schreiber), and 1.9 keeps the large ones clear of zero.
+    """
+    least = 1 / _MAX_INVERSE
+    while 1 - least > _TOLERANCE / 64:
+        stretch = int(256 * min(2 / (1 + least), 1.9))
+        yield stretch
+        least = min(t * (2 - t) for t in (least * stretch / 256, stretch / 256))
+
+
+def _is_unresolved(session: Session, inverse: Masked, least: Shared) -> Program[Shared]:
+    """Return 1 if the matrix has an eigenvalue below `least` that dominates its inverse.
+
+    With z the eigenvalues of least * inverse, Σz² > Σz needs a z above 1.
+    """
+    z = yield from multiply(session, inverse, (yield from truncate(session, least, _MATRIX_SCALE)))
+    z = yield from truncate(session, z, 16)
+    squares = (yield from multiply(session, z, z)).sum()
+    return (yield from is_negative(session, _trace(z) + 1 / 32 - squares))  # 1/32 covers rounding
+
+
+def _solve(
+    session: Session, matrix: Shared, inverse: Masked, vector: Shared
+) -> Program[tuple[Shared, Shared]]:
+    """Apply the rough inverse, and refine twice with exact residuals. Count values out of range."""
+    (matrix,) = yield from mask(session, (yield from truncate(session, matrix, 64)))
+    solution = yield from matmul(session, inverse, (yield from truncate(session, vector, 18)))
+    faults = yield from count_outside(session, solution, 16 * MAX_STEP)
+    for solution_scale, residual_scale in ((28, 44), (48, 60)):
+        solution = yield from truncate(session, solution.within(32 * MAX_STEP), solution_scale)
+        # The product may wrap, since only the small difference counts.
+        residual = vector - (yield from matmul(session, matrix, solution))
+        residual = residual.within(2.0 ** (76 - residual_scale) / 8)
+        residual = yield from truncate(session, residual, residual_scale)
+        solution += yield from matmul(session, inverse, residual)
+    faults += yield from count_outside(session, solution, MAX_STEP)
+    return solution.within(MAX_STEP), faults
+
+
+def _diagonal(session: Session, d: int, value: float, scale: int) -> Shared:
+    eye = pad(torch.eye(d, dtype=torch.int64, device="cpu").unsqueeze(-1), (0, 1))
+    terms = ((round(math.ldexp(value, scale)), eye),) if session.leads else ()
+    return Shared(terms, (d, d), scale, value, session.leads)
+
+
+def _trace(matrix: Shared) -> Shared:
+    return matrix.rearranged(lambda words: words.diagonal().T).sum()

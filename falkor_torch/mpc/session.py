@@ -1,0 +1,241 @@
+"""Where a server and the dealer differ. Every other program is the same for both.
+
+The dealer runs the servers' program on no data, and so knows which correlation is needed when. It
+gives each server a seed, from which that server draws its share of every random value. Of a value
+that the dealer computes, the last server's share is sent instead.
+"""
+
+import functools
+import math
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from enum import Enum
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from falkor_torch import ops, wire
+from falkor_torch.errors import ProtocolError
+from falkor_torch.mpc.shared import Shared
+from falkor_torch.ops import wide
+from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES
+from falkor_torch.parties import Expect, PartyId, Program, Send
+
+# The dealer stays at most two windows ahead of the last server, which bounds what waits there.
+WINDOW_BYTES = 2**22
+_WANTED, _UNWANTED = b"\1", b"\0"
+
+
+class Ring(Enum):
+    """How shares add up."""
+
+    WIDE = "mod 2^128"
+    BITS = "by xor, 64 to a word"
+
+    def words(self, shape: wide.Shape) -> wide.Shape:
+        """Return the shape of the int64 tensor that holds a share."""
+        return (*shape, 2) if self is Ring.WIDE else shape
+
+    def add(self, parts: Sequence[Tensor], signs: Sequence[int] | None = None) -> Tensor:
+        """Add up shares, or subtract those whose sign is -1."""
+        if self is Ring.BITS:
+            return functools.reduce(torch.bitwise_xor, parts)
+        terms = zip(signs or [1] * len(parts), parts, strict=True)
+        return wide.sum_terms(terms, parts[0].shape[:-1])
+
+
+class Session(ABC):
+    """One run of a program among some servers, which are parties 0 on, and the dealer after them.
+
+    Attributes:
+        leads: Whether this is the one server that adds public values to its shares.
+        deals: Whether this is the dealer.
+    """
+
+    leads: bool
+    deals: bool
+
+    def __init__(self, servers: int, seeds: bytes) -> None:
+        self._last, self._dealer = servers - 1, servers
+        self._keys = torch.frombuffer(bytearray(seeds), dtype=torch.uint8).view(-1, 1, KEY_BYTES)
+        self._iv = self._keys.new_zeros(1, IV_BYTES)
+        self._words_drawn = 0
+        self._bytes_in_window = 0
+
+    @abstractmethod
+    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
+        """Return a share of fresh uniform values. The dealer gets the values."""
+
+    @abstractmethod
+    def deal(
+        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+    ) -> Program[Tensor]:
+        """Return a share of a value that the dealer computes. The dealer gets the value."""
+
+    @abstractmethod
+    def open(self, *values: Shared) -> Program[list[Tensor]]:
+        """Show values to all servers, in one round. The dealer gets a zero for each."""
+
+    @abstractmethod
+    def open_bits(self, planes: Tensor) -> Program[Tensor]:
+        """Show bits to all servers. What the dealer gets means nothing."""
+
+    def shared(self, words: Tensor, scale: int, bound: float) -> Shared:
+        """Describe a share."""
+        return Shared(((1, words),), tuple(words.shape[:-1]), scale, bound, self.leads)
+
+    def _draw(self, words: wide.Shape, keys: Sequence[Tensor] | Tensor) -> list[Tensor]:
+        """Return the next words of some seeds' streams, and pass over them in all."""
+        n, offset = math.prod(words), self._words_drawn
+        self._words_drawn += n + n % 2
+        return [ops.mask_sum(key, self._iv, n, offset=offset).view(words) for key in keys]
+
+    def _fills_window(self, correction: Tensor) -> bool:
+        self._bytes_in_window += correction.nbytes
+        if full := self._bytes_in_window >= WINDOW_BYTES:
+            self._bytes_in_window = 0
+        return full
+
+
+class ServerSession(Session):
+    """A server's side."""
+
+    deals = False
+
+    def __init__(self, me: PartyId, servers: int, seed: bytes) -> None:
+        super().__init__(servers, seed)
+        self._me = me
+        self._peers = [peer for peer in range(servers) if peer != me]
+        self.leads = me == 0
+
+    @classmethod
+    def start(cls, me: PartyId, servers: int) -> "Program[ServerSession]":
+        """Ask the dealer for a seed."""
+        if me == servers - 1:
+            yield Send("start", {servers: _WANTED})
+        inbox = yield Expect("seed", [servers], KEY_BYTES)
+        return cls(me, servers, bytes(_checked(inbox[servers], KEY_BYTES, servers)))
+
+    @staticmethod
+    def dismiss_dealer(me: PartyId, servers: int) -> Program[None]:
+        """Tell the dealer that nothing is to be computed."""
+        if me == servers - 1:
+            yield Send("start", {servers: _UNWANTED})
+
+    @override
+    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
+        return self._draw(ring.words(shape), self._keys)[0]
+
+    @override
+    def deal(
+        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+    ) -> Program[Tensor]:
+        if self._me != self._last:
+            return self.random(shape, ring)
+        self._draw(ring.words(shape), [])
+        (share,) = yield from _receive("deal", [self._dealer], ring.words(shape))
+        if self._fills_window(share):
+            yield Send("more", {self._dealer: b""})
+        return share
+
+    @override
+    def open(self, *values: Shared) -> Program[list[Tensor]]:
+        return (yield from self._open([value.words for value in values], Ring.WIDE))
+
+    @override
+    def open_bits(self, planes: Tensor) -> Program[Tensor]:
+        return (yield from self._open([planes], Ring.BITS))[0]
+
+    def _open(self, shares: list[Tensor], ring: Ring) -> Program[list[Tensor]]:
+        for share in shares:
+            yield Send("open", dict.fromkeys(self._peers, _body(share)))
+        opened = []
+        for share in shares:
+            others = yield from _receive("open", self._peers, share.shape)
+            opened.append(ring.add([share, *others]))
+        return opened
+
+
+class DealerSession(Session):
+    """The dealer's side. It hears only when to start and when to go on."""
+
+    leads = False
+    deals = True
+
+    def __init__(self, servers: int, seeds: bytes) -> None:
+        super().__init__(servers, seeds)
+        self._is_ahead = False
+
+    @classmethod
+    def run(cls, servers: int, program: Callable[[Session], Program[object]]) -> Program[None]:
+        """Deal for one run of a program, from new seeds."""
+        inbox = yield Expect("start", [servers - 1], len(_WANTED))
+        if inbox[servers - 1] == _UNWANTED:
+            return
+        seeds = [secrets.token_bytes(KEY_BYTES) for _ in range(servers)]
+        yield Send("seed", dict(enumerate(seeds)))
+        session = cls(servers, b"".join(seeds))
+        yield from program(session)
+        yield from session._wait_for_the_last_window()
+
+    @override
+    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
+        return ring.add(self._draw(ring.words(shape), self._keys))
+
+    @override
+    def deal(
+        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+    ) -> Program[Tensor]:
+        drawn = self._draw(ring.words(shape), self._keys[:-1])
+        whole = value().view(ring.words(shape))
+        correction = ring.add([whole, *drawn], [1] + [-1] * len(drawn))
+        yield Send("deal", {self._last: _body(correction)})
+        if self._fills_window(correction):
+            yield from self._wait_for_the_last_window()
+            self._is_ahead = True
+        return whole
+
+    @override
+    def open(self, *values: Shared) -> Program[list[Tensor]]:
+        yield from ()
+        return [wide.sum_terms([], ())] * len(values)
+
+    @override
+    def open_bits(self, planes: Tensor) -> Program[Tensor]:
+        yield from ()
+        return planes
+
+    def _wait_for_the_last_window(self) -> Program[None]:
+        if self._is_ahead:
+            yield Expect("more", [self._last], 0)
+
+
+def exchange(step: str, me: PartyId, servers: int, body: bytes) -> Program[list[bytes]]:
+    """Send a body to the other servers, and return every server's, which are all as long."""
+    peers = [peer for peer in range(servers) if peer != me]
+    yield Send(step, dict.fromkeys(peers, body))
+    inbox = {me: body, **(yield Expect(step, peers, len(body)))}
+    return [bytes(_checked(inbox[server], len(body), server)) for server in range(servers)]
+
+
+def _body(words: Tensor) -> wire.Buffer:
+    return words.numpy().reshape(-1).view(np.uint8).data
+
+
+def _receive(step: str, senders: list[PartyId], shape: wide.Shape) -> Program[list[Tensor]]:
+    size = 8 * math.prod(shape)
+    inbox = yield Expect(step, senders, size)
+    arrays = (np.frombuffer(_checked(inbox[peer], size, peer), np.int64) for peer in senders)
+    return [torch.from_numpy(np.require(array, None, ["A", "W"])).view(shape) for array in arrays]
+
+
+def _checked(body: wire.Buffer, size: int, sender: PartyId) -> wire.Buffer:
+    if (found := memoryview(body).nbytes) != size:
+        raise ProtocolError(
+            f"party {sender} sent {found:,} bytes where {size:,} are due; "
+            "check that all parties have the same job and version of falkor_torch"
+        )
+    return body

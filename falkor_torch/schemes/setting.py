@@ -9,6 +9,7 @@ from falkor_torch.parties import PartyId
 
 MAX_CLIENTS = 10**6
 MAX_LENGTH = 2**28
+MAX_ROUNDS = 10**6
 DEFAULT_RATE = 0.05
 
 
@@ -36,7 +37,7 @@ class Setting:
     def __post_init__(self) -> None:
         checked_integer("the number of clients", self.clients, 2, MAX_CLIENTS)
         checked_integer("the length of an input", self.length, 1, MAX_LENGTH)
-        checked_integer("rounds", self.rounds, 1, 10**6)
+        checked_integer("rounds", self.rounds, 1, MAX_ROUNDS)
         check_type("active_server", self.active_server, bool)
         for name in ("corrupt_rate", "dropout_rate"):
             rate = getattr(self, name)

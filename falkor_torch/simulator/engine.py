@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -67,10 +68,11 @@ class Phase(Generic[T]):
     def cost(self) -> Cost:
         """Sum up. The clock stops when the last party that gets a result has it."""
         finished = [self._clock[me] for me, result in self.results.items() if result is not None]
+        stayed = [self._compute[me] for me in self.results if me < self._server]
         clients, servers = slice(self._server), slice(self._server, None)
         return Cost(
             seconds=max(finished, default=0.0),
-            client_seconds=max(self._compute[clients]),
+            client_seconds=statistics.fmean(stayed or [0]),
             server_seconds=max(self._compute[servers]),
             client_bytes_sent=max(self._sent[clients]),
             client_bytes_received=max(self._received[clients]),

@@ -1,6 +1,6 @@
 """The protocols that have a name."""
 
-from falkor_torch.schemes import Protocol
+from falkor_torch.schemes import Protocol, homomorphic
 from falkor_torch.schemes.pairwise import Acorn, Bell, Bonawitz
 from falkor_torch.schemes.plain import Plain
 from falkor_torch.schemes.shamir import Shamir, SharingSharing, Stevens, UnpackedShamir
@@ -16,4 +16,5 @@ PROTOCOLS: dict[str, type[Protocol]] = {
     "bell": Bell,
     "sharing_sharing": SharingSharing,
     "acorn": Acorn,
+    **homomorphic.PROTOCOLS,
 }

@@ -9,14 +9,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Cost:
-    """What a phase took. A client's figures are those of the busiest one.
+    """What a phase took.
 
     Bytes are those of message bodies, without the transport's framing.
 
     Attributes:
         seconds: From the start until the result exists, by the virtual clock.
-        client_seconds: Of computation.
+        client_seconds: Of computation, on average over the clients that finished.
         server_seconds: Of computation, by the busiest server.
+        client_bytes_sent: The most by one client.
+        client_bytes_received: The most by one client.
         server_bytes_sent: By all servers.
         server_bytes_received: By all servers.
     """

@@ -1,0 +1,63 @@
+"""Reads a table of measured latencies."""
+
+import csv
+import math
+import os
+from pathlib import Path
+
+from falkor_torch.errors import ArgumentError
+
+DEFAULT_COLUMN = "rtt_ms"
+
+
+def read_latencies(path: str | os.PathLike[str], column: str = DEFAULT_COLUMN) -> list[float]:
+    """Return one-way seconds, for `Network`, from a CSV column of round trips in milliseconds.
+
+    Cells may be parted by commas, semicolons or tabs. Lines above the header are skipped.
+    """
+    try:
+        lines = Path(path).read_text("utf-8-sig").split("\n")
+        header, delimiter, names = _find_header(lines, column)
+        reader = csv.reader(lines[header:], delimiter=delimiter, skipinitialspace=True)
+        rows = [(header + reader.line_num, row) for row in reader if "".join(row).strip()]
+        latencies = [_round_trip(row, names, column, line) / 2000 for line, row in rows]
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ArgumentError(f"{path} is not in UTF-8; save it as 'CSV UTF-8'") from None
+    except (ArgumentError, csv.Error) as error:
+        raise ArgumentError(f"{path}: {error}") from None
+    if not latencies:
+        raise ArgumentError(f"{path} has no measurement under its header")
+    return latencies
+
+
+def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(lines, 1):
+        for delimiter in ",;\t":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            names = [_plain(cell) for cell in cells]
+            if names.count(_plain(column)) > 1:
+                raise ArgumentError(f"line {number} has the column {column!r} twice")
+            if _plain(column) in names:
+                return number, delimiter, names
+    raise ArgumentError(f"no header has the column {column!r}; name the one with round trips in ms")
+
+
+def _round_trip(row: list[str], names: list[str], column: str, line: int) -> float:
+    if len(row) < len(names) or "".join(row[len(names) :]).strip():
+        raise ArgumentError(f"line {line} has {len(row)} cells, and the header has {len(names)}")
+    cell = row[names.index(_plain(column))]
+    try:
+        milliseconds = float(cell)
+    except ValueError:
+        milliseconds = math.nan
+    if not 0 <= milliseconds < math.inf:
+        raise ArgumentError(
+            f"line {line}: {column} is {cell[:40]!r}; write bare milliseconds, such as 12.5"
+        )
+    return milliseconds
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()

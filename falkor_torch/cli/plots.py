@@ -10,7 +10,7 @@ from pathlib import Path
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from falkor_torch.simulator.sweep import OK, Row, Sweep
 
@@ -78,7 +78,9 @@ def _draw(sweep: Sweep, rows: Sequence[Row], across: str) -> Figure:
         axes.set_xticks([], minor=True)
         axes.yaxis.set_major_formatter(EngFormatter(unit))
         low, high = axes.get_ylim()
-        axes.yaxis.set_minor_formatter(EngFormatter(unit) if high < 10 * low else NullFormatter())
+        if high < 200 * low:  # where the powers of ten alone are too few to read by
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     return figure

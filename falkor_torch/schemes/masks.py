@@ -143,8 +143,9 @@ class LweMasks(Masks):
     def hide_by_key(self, me: Member, values: Tensor, key: Tensor) -> Buffer:
         """Return a masked vector. A key must serve no other."""
         masked = self._mask(me, key)
-        noisy = lattice.gaussian(me.secret(), len(values), self.DEVIATION)
-        self.RING.add_scaled_(masked, noisy.add_(values, alpha=self._scale))
+        noisy = lattice.gaussian(me.secret(), masked.numel(), self.DEVIATION)
+        noisy[: len(values)].add_(values, alpha=self._scale)
+        self.RING.add_scaled_(masked, noisy)
         return pack_words(masked.view(-1)[: len(values)])
 
     def reveal_by_key(self, me: Member, total: Tensor, key: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ from falkor_torch.schemes.relay import (
     Advert,
     Channels,
     Mailroom,
+    check_relay_size,
     collect_adverts,
     parcels_bytes,
     relay,
@@ -62,6 +63,7 @@ class Bonawitz(Protocol):
         self.graph = type(self).make_graph(setting)
         self.masks = type(self).make_masks(setting)
         self.sharing = Sharing(privacy=self.graph.degree.threshold - 1)
+        check_relay_size(setting.clients * self.graph.degree.holders, 2 * _SHARE_BYTES)
 
     @property
     @override

@@ -13,13 +13,15 @@ from dataclasses import dataclass, field
 from falkor_torch import crypto
 from falkor_torch.crypto import agreement
 from falkor_torch.crypto.agreement import KEY_BYTES, SEAL_BYTES, KeyPair
-from falkor_torch.errors import ProtocolError
+from falkor_torch.errors import ArgumentError, ProtocolError
 from falkor_torch.parties import Expect, PartyId, Program, Send
 from falkor_torch.schemes.bodies import check_size, pack_table, table_bytes, unpack_table
 from falkor_torch.schemes.member import Member
 from falkor_torch.wire import Buffer
 
 KEYS = "keys"
+MAX_RELAY_BYTES = 2**34
+_UPKEEP_BYTES = 256  # of a parcel in the server's memory
 _ROUTE = struct.Struct("<II")
 
 
@@ -212,6 +214,15 @@ def check_addressed(parcels: Collection[PartyId], due: Collection[PartyId]) -> N
     """Refuse parcels that are not for exactly the parties that are due one."""
     if set(parcels) != set(due):
         raise ProtocolError("its parcels are not for exactly its peers")
+
+
+def check_relay_size(parcels: int, body_bytes: int) -> None:
+    """Refuse a setting in which the server would have to hold too much at one step."""
+    if (size := parcels * (body_bytes + _UPKEEP_BYTES)) > MAX_RELAY_BYTES:
+        raise ArgumentError(
+            f"the server would hold {size / 1e9:,.0f} GB of shares, and the limit is "
+            f"{MAX_RELAY_BYTES / 1e9:.0f} GB; lower the sizes or the rates, or try bell or falkor"
+        )
 
 
 def parcels_bytes(count: int, body_bytes: int) -> int:

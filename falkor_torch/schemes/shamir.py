@@ -33,6 +33,7 @@ from falkor_torch.schemes.relay import (
     Channels,
     Mailroom,
     check_addressed,
+    check_relay_size,
     collect_adverts,
     parcels_bytes,
     unpack_post,
@@ -61,6 +62,8 @@ class Shamir(Protocol):
         self.sharing = Sharing(privacy, packing)
         self._width = self.sharing.width(self._secret_length)
         self._share_bytes = self._width * WORD_BYTES
+        groups = 1 if size == setting.clients else 2
+        check_relay_size(setting.clients * groups * size, self._share_bytes)
 
     @property
     @override

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Generic, TypeAlias, TypeVar
 
-from falkor_torch.errors import ProtocolError
+from falkor_torch.errors import ArgumentError, ProtocolError
 from falkor_torch.parties import Envelope, Expect, Party, PartyId, Program
 from falkor_torch.simulator.links import Links
 from falkor_torch.simulator.report import Cost
@@ -111,6 +111,12 @@ class Phase(Generic[T]):
             self._set_deadline(party)
 
     def _send(self, envelope: Envelope, when: float) -> None:
+        ends = envelope.sender, envelope.receiver
+        if self._server not in ends or envelope.receiver not in range(len(self._clock)):
+            raise ArgumentError(
+                f"party {envelope.sender} has no link to party {envelope.receiver}; all links end "
+                "at the server, so use falkor_torch.schemes.relay"
+            )
         size = memoryview(envelope.body).nbytes
         self._sent[envelope.sender] += size
         if envelope.sender < self._server:

@@ -8,6 +8,7 @@ from pathlib import Path
 from falkor_torch.errors import ArgumentError
 
 DEFAULT_COLUMN = "rtt_ms"
+_SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
 
 
 def read_latencies(path: str | os.PathLike[str], column: str = DEFAULT_COLUMN) -> list[float]:
@@ -47,6 +48,8 @@ def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]]:
 def _round_trip(row: list[str], names: list[str], column: str, line: int) -> float:
     if len(row) < len(names) or "".join(row[len(names) :]).strip():
         raise ArgumentError(f"line {line} has {len(row)} cells, and the header has {len(names)}")
+    if _SUMMARIES.intersection(map(_plain, row)):
+        raise ArgumentError(f"line {line} looks like a summary of the others; remove it")
     cell = row[names.index(_plain(column))]
     try:
         milliseconds = float(cell)

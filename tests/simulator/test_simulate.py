@@ -9,6 +9,7 @@ import torch
 
 import falkor_torch as ft
 from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError
+from falkor_torch.parties import Send
 from falkor_torch.schemes import Protocol
 from falkor_torch.schemes.plain import Plain
 from falkor_torch.simulator import Network, engine, simulate
@@ -167,6 +168,21 @@ def test_bad_arguments_are_named(arguments, error, message):
 def test_a_bad_network_is_named(name, value):
     with pytest.raises(ArgumentError, match=name):
         Network(**{name: value})
+
+
+@pytest.mark.parametrize("name", ["bonawitz", "shamir"])
+def test_a_run_that_would_fill_the_memory_is_refused(name):
+    with pytest.raises(ArgumentError, match="GB of shares"):
+        simulate(name, torch.zeros(100_000, 1, dtype=torch.int64))
+
+
+def test_clients_have_no_links_to_each_other():
+    class Gossips(Plain):
+        def client(self, me, values):
+            yield Send("chat", {0: b""})
+
+    with pytest.raises(ArgumentError, match="no link"):
+        simulate(Gossips, INPUTS)
 
 
 def test_too_many_processes_are_refused():

@@ -158,6 +158,7 @@ def test_a_table_of_round_trips_gives_one_way_seconds(write, text):
         ("rtt_ms\n1\n12,5", "line 3 has 2 cells"),
         ("a;rtt_ms\n1;12,5", "line 2: rtt_ms is '12,5'"),
         ("rtt_ms\n-1", "line 2"),
+        ("city,rtt_ms\nOslo,1\nTotal,1", "line 3 looks like a summary"),
         ("rtt_ms,rtt_ms\n1,2", "twice"),
         ("rtt_ms\n1".encode("utf-16"), "UTF-8"),
     ],
@@ -171,6 +172,16 @@ def test_a_mistake_in_a_table_is_named(write, text, message):
 def test_the_shipped_sweeps_are_valid(path):
     sweep = read_sweep(path, PROTOCOLS)
     assert 0 < len(sweep.shortened().points()) <= len(sweep.points())
+
+
+def test_the_code_in_the_docs_runs(write):
+    page = (ROOT / "docs/simulator.md").read_text()
+    write("rtt_ms\n18\n95\n", "pings.csv")
+    names = {"__name__": "docs"}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["report"].seconds > 0
+    (sweep,) = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    assert read_sweep(write(sweep), PROTOCOLS).points()
 
 
 def test_the_example_protocol_is_short_and_exact():

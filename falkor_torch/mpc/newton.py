@@ -165,13 +165,13 @@ def _solve(
     (matrix,) = yield from mask(session, (yield from truncate(session, matrix, 64)))
     solution = yield from matmul(session, inverse, (yield from truncate(session, vector, 18)))
     faults = yield from count_outside(session, solution, 16 * MAX_STEP)
-    for solution_scale, residual_scale in ((28, 44), (48, 60)):
+    for solution_scale, residual_scale, largest in ((28, 44, 2.0**32), (48, 72, 2.0**13)):
         solution = yield from truncate(session, solution.within(32 * MAX_STEP), solution_scale)
         # The product may wrap, since only the small difference counts.
         residual = vector - (yield from matmul(session, matrix, solution))
-        residual = residual.within(2.0 ** (76 - residual_scale) / 8)
-        residual = yield from truncate(session, residual, residual_scale)
-        solution += yield from matmul(session, inverse, residual)
+        residual = yield from truncate(session, residual.within(largest), residual_scale)
+        correction = (yield from matmul(session, inverse, residual)).within(64 * largest)
+        solution += yield from truncate(session, correction, 64)
     faults += yield from count_outside(session, solution, MAX_STEP)
     return solution.within(MAX_STEP), faults
 

@@ -1,0 +1,23 @@
+"""What the SuperLink runs."""
+
+import torch
+from flwr.app import ArrayRecord, Context
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg, Strategy
+
+from blobs.task import new_model
+from falkor_torch.flower import FalkorStrategy
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    """Train, and save the model."""
+    config = context.run_config
+    strategy: Strategy = FedAvg(min_train_nodes=int(config["clients"]), fraction_evaluate=0)
+    strategy = FalkorStrategy(strategy, min_clients=2, helpers=int(config["helpers"]))
+    result = strategy.start(grid, ArrayRecord(new_model().state_dict()), int(config["rounds"]))
+    losses = [metrics["loss"] for metrics in result.train_metrics_clientapp.values()]
+    saved = {"model": result.arrays.to_torch_state_dict(), "losses": losses}
+    torch.save(saved, str(config["output"]))

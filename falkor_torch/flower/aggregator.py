@@ -1,0 +1,110 @@
+"""The ServerApp as the funnel and as one of the servers."""
+
+from collections.abc import Iterable
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from falkor_torch.aggregation import Enrolment, Funnel, Job, Result, Server, Upload, reconstruct
+from falkor_torch.crypto import Identity
+from falkor_torch.encoding import Encoding, Layout
+from falkor_torch.errors import ProtocolError
+from falkor_torch.flower import arrays, messages
+from falkor_torch.flower.helpers import Helpers
+from falkor_torch.flower.log import logger
+from falkor_torch.flower.messages import Step
+
+
+class Aggregator:
+    """Runs the rounds of one job, for training or for evaluation.
+
+    The job has room for just the clients that were sampled, which leaves the most for values and
+    weights. A round that does not fit it starts another.
+    """
+
+    def __init__(self, helpers: Helpers, min_clients: int, encoding: Encoding) -> None:
+        self._helpers = helpers
+        self._min_clients = min_clients
+        self._encoding = encoding
+        self._server: Server | None = None
+
+    def open(
+        self, number: int, layout: Layout, instructions: list[Message], weight_key: str
+    ) -> "OpenRound":
+        """Add the job and the round to the inner strategy's messages."""
+        server = self._server_for(layout, max(len(instructions), self._min_clients))
+        request = messages.content(
+            step=Step.UPLOAD, job=server.job.to_bytes(), round=number, weight_key=weight_key
+        )
+        round_ = server.job.round(number, arrays.model_digest(instructions[0].content))
+        for instruction in instructions:
+            instruction.content = RecordDict({**instruction.content, **request})
+        return OpenRound(Funnel(round_), server, self._helpers)
+
+    def _server_for(self, layout: Layout, clients: int) -> Server:
+        others = self._helpers.identities
+        if self._server:
+            job = self._server.job
+            if (job.layout, list(job.servers[1:])) == (
+                layout,
+                others,
+            ) and clients <= job.max_clients:
+                return self._server
+        identity = Identity.generate()
+        job = Job(
+            layout,
+            [identity.public, *others],
+            min_clients=self._min_clients,
+            max_clients=clients,
+            encoding=self._encoding,
+        )
+        self._server = Server(job, identity)
+        return self._server
+
+
+class OpenRound:
+    """One vector of memory, however many clients reply."""
+
+    def __init__(self, funnel: Funnel, server: Server, helpers: Helpers) -> None:
+        self.job = server.job
+        self._funnel = funnel
+        self._server = server
+        self._helpers = helpers
+        self._enrolments: list[list[bytes]] = [[] for _ in self.job.servers]
+        self._last_fault = ""
+
+    def add(self, replies: Iterable[Message]) -> None:
+        """Sum the uploads. Any other reply costs only its own client."""
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            try:
+                self._add(reply)
+                self._helpers.note_client(node)
+            except ProtocolError as error:
+                logger.warning("Falkor: node %d is left out: %s", node, error)
+                self._last_fault = f". Node {node} was left out: {error}"
+            del reply  # before the next is pulled
+
+    def finish(self, grid: Grid) -> Result:
+        """Collect the shares, and unmask the sum."""
+        total = self._funnel.close()
+        if len(total.cohort) < self.job.min_clients:
+            raise ProtocolError(
+                f"only {len(total.cohort):,} clients sent an update, and min_clients is "
+                f"{self.job.min_clients:,}; sample or connect more{self._last_fault}"
+            )
+        mailbox = self._helpers.ask(grid, self.job, total.cohort, self._enrolments)
+        own = self._server.share(total.cohort)  # while the helpers compute theirs
+        return reconstruct(self.job, total, [own, *self._helpers.shares(mailbox)])
+
+    def _add(self, reply: Message) -> None:
+        upload, sealed = messages.vector(reply, Upload), messages.field(reply, "enrolments", list)
+        enrolments = [Enrolment.from_bytes(each) for each in sealed if isinstance(each, bytes)]
+        expected = [(upload.client, server.id) for server in self.job.servers]
+        if [(each.client, each.server) for each in enrolments] != expected:
+            raise ProtocolError("its upload lacks an enrolment for each of the job's servers")
+        self._helpers.check_admitted(upload.client)
+        self._server.enrol(enrolments[0])
+        self._funnel.add(upload)
+        for for_one_server, enrolment in zip(self._enrolments, sealed, strict=True):
+            for_one_server.append(enrolment)

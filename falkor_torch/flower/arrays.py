@@ -1,0 +1,77 @@
+"""Flower's arrays as tensors, and back."""
+
+import hashlib
+import json
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, RecordDict
+from torch import Tensor
+
+from falkor_torch.encoding import StateDict
+from falkor_torch.errors import EncodingError
+
+# numpy has no such type. Flower stores that of ml_dtypes under this name, as opaque pairs of bytes.
+_BFLOAT16 = "bfloat16"
+
+
+def to_record(state_dict: StateDict) -> ArrayRecord:
+    """Do what `ArrayRecord(state_dict)` does, for bfloat16 too."""
+    return ArrayRecord({name: to_array(tensor) for name, tensor in state_dict.items()})
+
+
+def to_state_dict(record: ArrayRecord) -> dict[str, Tensor]:
+    """Do what `record.to_torch_state_dict()` does, for bfloat16 too."""
+    return {name: to_tensor(name, array) for name, array in record.items()}
+
+
+def to_array(tensor: Tensor) -> Array:
+    """Serialise one tensor."""
+    if tensor.dtype != torch.bfloat16:
+        return Array(tensor)
+    array = Array(tensor.detach().cpu().view(torch.int16).numpy().view("V2"))
+    array.dtype = _BFLOAT16
+    return array
+
+
+def to_tensor(name: str, array: Array) -> Tensor:
+    """Read one array."""
+    try:
+        if array.dtype == _BFLOAT16:
+            return torch.from_numpy(array.numpy().view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array.numpy())
+    except (TypeError, ValueError, EOFError) as error:
+        raise EncodingError(f"{name!r} is not an array of numbers: {error}") from None
+
+
+def template_of(record: ArrayRecord) -> dict[str, Tensor]:
+    """Return tensors with a record's shapes and dtypes, and no values."""
+    template = {}
+    for name, array in record.items():
+        if not isinstance(dtype := vars(torch).get(array.dtype), torch.dtype):
+            raise EncodingError(f"{name!r} has dtype {array.dtype}, which cannot be averaged")
+        template[name] = torch.empty(array.shape, dtype=dtype, device="meta")
+    return template
+
+
+def for_numpy(record: ArrayRecord) -> ArrayRecord:
+    """Widen bfloat16, on which Flower's strategies cannot compute."""
+    if all(array.dtype != _BFLOAT16 for array in record.values()):
+        return record
+    return ArrayRecord(
+        {
+            name: Array(to_tensor(name, array).float()) if array.dtype == _BFLOAT16 else array
+            for name, array in record.items()
+        }
+    )
+
+
+def model_digest(content: RecordDict) -> bytes:
+    """Hash all arrays that a client is shown."""
+    digest = hashlib.sha256(b"falkor/v1/flower-model")
+    for key, record in sorted(content.array_records.items()):
+        for name, array in record.items():  # whose order matters to to_numpy_ndarrays
+            facts = key, name, array.dtype, array.shape, array.stype, len(array.data)
+            digest.update(json.dumps(facts).encode())
+            digest.update(array.data)
+    return digest.digest()

@@ -1,0 +1,135 @@
+"""The ServerApp's dealings with the SuperNodes that are the job's other servers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from falkor_torch.aggregation import Cohort, Job, Share
+from falkor_torch.aggregation.client_set import ClientSet
+from falkor_torch.crypto import PublicIdentity
+from falkor_torch.errors import ProtocolError
+from falkor_torch.flower import messages
+from falkor_torch.flower.grid import Mailbox, polls
+from falkor_torch.flower.log import logger
+from falkor_torch.flower.messages import Step
+
+_INTRODUCTIONS_A_PULL = 1000
+
+
+@dataclass
+class _Helper:
+    node: int
+    roster: ClientSet
+
+    def __str__(self) -> str:
+        return f"the helper on node {self.node}"
+
+
+class Helpers:
+    """Finds them, and asks them for shares. It trusts none: clients pin the keys themselves."""
+
+    def __init__(self, count: int, timeout: float) -> None:
+        self._count = count
+        self._timeout = timeout
+        self._found: dict[PublicIdentity, _Helper] = {}
+        self._stale = True
+        self._clients: set[int] = set()
+        self.nodes: set[int] = set()  # all that have ever been helpers
+
+    @property
+    def identities(self) -> list[PublicIdentity]:
+        """Their public keys, in an order that does not depend on who answered first."""
+        return sorted(self._found, key=lambda identity: identity.id)
+
+    def doubt(self) -> None:
+        """Look for them anew next time: one may be back under another node id, or roster."""
+        self._stale = True
+
+    def note_client(self, node: int) -> None:
+        """Spare a node the question of what it is."""
+        self._clients.add(node)
+
+    def find(self, grid: Grid) -> None:
+        """Unless they are known and connected, ask each node what it is, until enough say so."""
+        if not self._stale and {h.node for h in self._found.values()} <= set(grid.get_node_ids()):
+            return
+        logger.info("Falkor: looking for %d helper nodes", self._count)
+        self._found, self._stale, fault = {}, True, ""
+        mailbox, asked = Mailbox(grid, _INTRODUCTIONS_A_PULL), set[int]()
+        for _ in polls(self._timeout):
+            fresh = set(grid.get_node_ids()) - asked - self._clients
+            mailbox.send(_query(node, messages.content(step=Step.INTRODUCTION)) for node in fresh)
+            asked |= fresh
+            for reply in mailbox.arrived():
+                fault = self._note(reply) or fault
+                if len(self._found) == self._count:
+                    self._stale = False
+                    return
+        raise ProtocolError(
+            f"only {len(self._found)} of {self._count} helper nodes answered within "
+            f"{self._timeout:g} s; start each with its falkor-roster in --node-config{fault}"
+        )
+
+    def check_admitted(self, client: bytes) -> None:
+        """Refuse a client for which a helper would refuse the whole cohort."""
+        for helper in self._found.values():
+            if client not in helper.roster:
+                raise ProtocolError(f"its id {client.hex()} is not on the roster of {helper}")
+
+    def ask(
+        self, grid: Grid, job: Job, cohort: Cohort, enrolments: Sequence[list[bytes]]
+    ) -> Mailbox:
+        """Send each its enrolments, which are in the order of the job's servers, and the cohort."""
+        mailbox, common = Mailbox(grid, 1), {"job": job.to_bytes(), "cohort": cohort.to_bytes()}
+        mailbox.send(
+            _query(
+                self._found[key].node, messages.content(step=Step.SHARE, enrolments=own, **common)
+            )
+            for key, own in zip(job.servers, enrolments, strict=True)
+            if key in self._found
+        )
+        return mailbox
+
+    def shares(self, mailbox: Mailbox) -> list[Share]:
+        """Wait for what `ask` asked for."""
+        silent, shares = {helper.node: helper for helper in self._found.values()}, []
+        for reply in mailbox.replies(self._timeout):
+            helper = silent.pop(reply.metadata.src_node_id, None)  # None if Flower speaks for it
+            try:
+                share, roster = messages.vector(reply, Share), _roster(reply)
+            except ProtocolError as error:
+                raise ProtocolError(f"{helper or 'a helper'} gave no share: {error}") from None
+            shares.append(share)
+            if helper:
+                helper.roster = roster
+        if silent:
+            raise ProtocolError(
+                f"{next(iter(silent.values()))} gave no share within {self._timeout:g} s; "
+                "a round needs every helper, so start it again"
+            )
+        return shares
+
+    def _note(self, reply: Message) -> str:
+        """Take in an introduction, and return what was wrong with it."""
+        node = reply.metadata.src_node_id
+        try:
+            if public := messages.field(reply, "helper", bytes):
+                self._found[PublicIdentity.from_bytes(public)] = _Helper(node, _roster(reply))
+                self.nodes.add(node)
+            else:
+                self.note_client(node)
+        except ProtocolError as error:
+            logger.warning("Falkor: node %d cannot take part: %s", node, error)
+            return f". Node {node} said: {error}"
+        return ""
+
+
+def _query(node: int, content: RecordDict) -> Message:
+    # Of the type that reaches the mod, so that an app needs no handler of its own.
+    return Message(content, node, MessageType.TRAIN)
+
+
+def _roster(reply: Message) -> ClientSet:
+    return ClientSet(messages.field(reply, "roster", bytes))

@@ -1,0 +1,62 @@
+"""Which strategies can work from the mean alone, and what is kept of their result."""
+
+from collections.abc import Collection
+
+from flwr.app import ArrayRecord
+from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, Strategy
+
+from falkor_torch.encoding import StateDict
+from falkor_torch.errors import ArgumentError
+from falkor_torch.flower import arrays
+
+_MEAN_ONLY = (Strategy, FedAvg, FedAvgM, FedAdam, FedYogi, FedAdagrad)
+_STATISTICS = ("running_mean", "running_var")
+
+
+def check_strategy(strategy: object, mean_only: bool) -> None:
+    """Refuse a strategy that would take the one mean that it gets for a single update."""
+    if not isinstance(strategy, Strategy):
+        raise ArgumentError(
+            f"expected a strategy from flwr.serverapp.strategy, such as FedAvg(), not {strategy!r}"
+        )
+    name = type(strategy).__name__
+    if type(strategy).start is not Strategy.start:
+        raise ArgumentError(
+            f"{name} has its own start(), which would not run; subclass FalkorStrategy instead"
+        )
+    for parent in type(strategy).__mro__:
+        if parent in _MEAN_ONLY or "aggregate_train" not in vars(parent):
+            continue
+        if parent.__module__.startswith("flwr."):
+            raise ArgumentError(
+                f"{name} needs each client's own update, which secure aggregation hides; use "
+                "FedAvg, FedProx, FedAvgM, FedAdam, FedYogi or FedAdagrad"
+            )
+        if not mean_only:
+            raise ArgumentError(
+                f"{name} has its own aggregate_train, which would get one reply with the weighted "
+                "mean in place of each client's; if that is all it needs, pass mean_only=True"
+            )
+
+
+def settle(
+    stepped: ArrayRecord, mean: StateDict, as_record: ArrayRecord, buffers: Collection[str]
+) -> ArrayRecord:
+    """Put the mean in place of what is not a parameter, and restore the model's dtypes.
+
+    Flower's optimisers would turn a variance negative, and its averaging a counter into a float.
+    """
+    settled = ArrayRecord()
+    for name, array in stepped.items():
+        if name not in mean:
+            settled[name] = array
+            continue
+        dtype = mean[name].dtype
+        is_integer = not (dtype.is_floating_point or dtype.is_complex)
+        if is_integer or name in buffers or name.endswith(_STATISTICS):
+            settled[name] = as_record[name]
+        elif array.dtype != as_record[name].dtype:
+            settled[name] = arrays.to_array(arrays.to_tensor(name, array).to(dtype))
+        else:
+            settled[name] = array
+    return settled

@@ -1,0 +1,5 @@
+"""A child of Flower's logger, so that its lines reach `flwr run --stream` and a node's console."""
+
+import logging
+
+logger = logging.getLogger("flwr.falkor")

@@ -1,0 +1,76 @@
+"""What the strategy and the mod tell each other, in two records beside the app's own."""
+
+import dataclasses
+from enum import StrEnum
+from typing import TypeVar
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+
+from falkor_torch.aggregation import Share, Upload
+from falkor_torch.errors import ProtocolError
+
+T = TypeVar("T")
+Vector = TypeVar("Vector", Upload, Share)
+
+VERSION = 1
+RECORD = "falkor"
+_WORDS = "falkor.words"
+_PIECE_WORDS = 2**19  # Flower copies each array several times, and a small one stays in the cache
+
+
+class Step(StrEnum):
+    """What a node is asked for."""
+
+    INTRODUCTION = "introduction"
+    UPLOAD = "upload"
+    SHARE = "share"
+
+
+def content(**fields: int | str | bytes | list[bytes]) -> RecordDict:
+    """Return the content of a message with these fields."""
+    return RecordDict({RECORD: ConfigRecord({"version": VERSION, **fields})})
+
+
+def content_with(vector: Upload | Share, **fields: bytes | list[bytes]) -> RecordDict:
+    """The same, with a vector. Its words go in arrays, which Flower sends in parallel."""
+    words = vector.words.cpu()
+    records = content(vector=dataclasses.replace(vector, words=words[:0]).to_bytes(), **fields)
+    records[_WORDS] = ArrayRecord(
+        {
+            str(index): Array("int64", (len(piece),), _WORDS, piece.numpy().tobytes())
+            for index, piece in enumerate(words.split(_PIECE_WORDS))
+        }
+    )
+    return records
+
+
+def is_falkor(message: Message) -> bool:
+    """Tell whether a message has fields."""
+    return message.has_content() and RECORD in message.content.config_records
+
+
+def field(message: Message, name: str, kind: type[T]) -> T:
+    """Return a field. A message that is an error raises it."""
+    if message.has_error():
+        raise ProtocolError(message.error.reason or f"Flower's error {message.error.code}")
+    if not is_falkor(message):
+        raise ProtocolError("its reply is not masked; use @app.train(mods=[falkor_mod])")
+    record = message.content.config_records[RECORD]
+    if record.get("version") != VERSION:
+        raise ProtocolError("the other side has another version of falkor_torch; install the same")
+    if not isinstance(value := record.get(name), kind):
+        raise ProtocolError(f"the message is malformed: its {name!r} is no {kind.__name__}")
+    return value
+
+
+def vector(message: Message, kind: type[Vector]) -> Vector:
+    """Return the vector of `content_with`."""
+    head = kind.from_bytes(field(message, "vector", bytes))
+    pieces = message.content.array_records.get(_WORDS, ArrayRecord()).values()
+    try:
+        words = np.concatenate([np.frombuffer(piece.data, np.int64) for piece in pieces])
+    except ValueError:
+        raise ProtocolError(f"the {kind.KIND}'s words are missing or cut short") from None
+    return dataclasses.replace(head, words=torch.from_numpy(words))

@@ -1,0 +1,88 @@
+"""What a SuperNode's own operator has set. Nothing here comes from the ServerApp."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from falkor_torch import wire
+from falkor_torch.aggregation.client_set import ClientSet
+from falkor_torch.aggregation.job import MAX_CLIENTS
+from falkor_torch.aggregation.roster import read_roster
+from falkor_torch.crypto import Identity, PublicIdentity
+from falkor_torch.errors import ArgumentError, ProtocolError, checked_integer
+
+Stored = TypeVar("Stored", bound=wire.Message)
+
+_PREFIX = "falkor-"
+_CLIENT_KEYS = {
+    "falkor-key": "the path of the key file that falkor keygen made for it",
+    "falkor-helpers": "the paths of the helpers' .pub files, with commas between them",
+}
+_HELPER_KEYS = {
+    "falkor-key": _CLIENT_KEYS["falkor-key"],
+    "falkor-roster": "the path of a file with the id of each client that it serves",
+    "falkor-store": "the full path of an SQLite file that outlives every run",
+    "falkor-min-clients": "the smallest cohort that it will unmask",
+}
+
+
+class ClientConfig:
+    """A node that trains."""
+
+    def __init__(self, config: Mapping[str, object]) -> None:
+        _check_keys(config, _CLIENT_KEYS, "client")
+        self.identity = _load(Identity, "falkor-key", config["falkor-key"])
+        paths = str(config["falkor-helpers"]).strip(", ").split(",")
+        self.helpers = [_load(PublicIdentity, "falkor-helpers", path) for path in paths]
+
+
+class HelperConfig:
+    """A node that is one of the job's servers."""
+
+    def __init__(self, config: Mapping[str, object]) -> None:
+        _check_keys(config, _HELPER_KEYS, "helper")
+        self.identity = _load(Identity, "falkor-key", config["falkor-key"])
+        self.roster = ClientSet.of(read_roster(_path(config["falkor-roster"])))
+        self.store = _path(config["falkor-store"])
+        if not self.store.is_absolute():
+            raise ArgumentError(
+                "falkor-store must be a full path, or a start from another folder would forget "
+                "the rounds that were answered"
+            )
+        floor = config["falkor-min-clients"]
+        if not isinstance(floor, int):
+            raise ArgumentError("falkor-min-clients must be an integer, with no quotes")
+        self.min_clients = checked_integer("falkor-min-clients", floor, 2, MAX_CLIENTS)
+
+
+def read_node_config(config: Mapping[str, object]) -> ClientConfig | HelperConfig:
+    """Read a `context.node_config`, and the files that it names."""
+    is_helper = "falkor-helpers" not in config and (_HELPER_KEYS.keys() - _CLIENT_KEYS) & set(
+        config
+    )
+    return HelperConfig(config) if is_helper else ClientConfig(config)
+
+
+def _check_keys(config: Mapping[str, object], keys: Mapping[str, str], role: str) -> None:
+    for key in config:
+        if key.replace("_", "-").startswith(_PREFIX) and key not in keys:
+            raise ArgumentError(
+                f"the node_config has {key}, but a {role} takes only {', '.join(keys)}"
+            )
+    for key, meaning in keys.items():
+        if key not in config:
+            raise ArgumentError(f"this {role}'s --node-config needs {key}: {meaning}")
+
+
+def _path(value: object) -> Path:
+    return Path(str(value).strip()).expanduser()
+
+
+def _load(kind: type[Stored], key: str, value: object) -> Stored:
+    path = _path(value)
+    try:
+        return kind.from_bytes(path.read_bytes())
+    except OSError as error:
+        raise ArgumentError(f"{key}: cannot read {path}: {error.strerror}") from None
+    except ProtocolError as error:
+        raise ArgumentError(f"{key}: {path}: {error}") from None

@@ -1,0 +1,165 @@
+"""What clients and helpers refuse, whatever the ServerApp asks."""
+
+import dataclasses
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from flwr.app import ConfigRecord, Message
+from flwr.serverapp.strategy import FedAvg
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import falkor_torch as ft
+from falkor_torch.flower import falkor_mod, messages, to_record
+from falkor_torch.flower.node_config import read_node_config
+from tests.aggregation.federation import vector
+from tests.flower.federation import Federation, sending
+
+
+def last_request(federation, node):
+    return [asked for asked, _ in federation.exchanges if asked.metadata.dst_node_id == node][-1]
+
+
+def test_a_plain_strategy_gets_a_refusal_and_no_update(tmp_path):
+    federation = Federation(tmp_path, lambda *_: pytest.fail("it trained"), helpers=0)
+    assert not FedAvg().start(federation, to_record(vector(0)), 1).arrays
+    assert len(federation.exchanges) == 6
+    for _, reply in federation.exchanges:
+        assert "only masked updates; wrap the ServerApp's strategy" in reply.error.reason
+
+
+def test_a_reply_shows_no_value_weight_or_metric(tmp_path):
+    def add_a_note(message, context, call_next):
+        reply = call_next(message, context)
+        reply.content["note"] = ConfigRecord({"hospital": "north"})
+        return reply
+
+    def train(*_):
+        return vector(0, 0), {"num-examples": 600, "loss": 0.5}
+
+    federation = Federation(tmp_path, train, mods=[falkor_mod, add_a_note])
+    federation.train(vector(1, 1), inner=FedAvg())
+    replies = [reply for asked, reply in federation.exchanges if asked.content.array_records]
+    assert len(replies) == 6  # of training and evaluation
+    for reply in replies:
+        assert set(reply.content) == {"falkor", "falkor.words"}
+        assert set(reply.content["falkor"]) == {"version", "vector", "enrolments"}
+        assert messages.vector(reply, ft.Upload).words.abs().min() > 2**28
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, 1.25e20])
+def test_a_value_that_cannot_be_sent_is_named_only_on_its_client(tmp_path, caplog, value):
+    federation = sending(tmp_path, [vector(1), vector(value, dtype=torch.float64), vector(3)])
+    assert federation.train(vector(0, dtype=torch.float64))["w"] == 2
+    assert f"no update was sent: 'w' holds {value}" in caplog.text
+    (reason,) = [reply.error.reason for _, reply in federation.exchanges if reply.has_error()]
+    assert reason == "its update failed with EncodingError; the cause is in that node's own log"
+
+
+@pytest.mark.parametrize("weight", [0.5, -1, [1], math.nan])
+def test_a_bad_weight(tmp_path, caplog, weight):
+    federation = sending(tmp_path, [vector(1), vector(9), vector(3)], [1, weight, 1])
+    assert federation.train()["w"] == 2
+    assert re.search("no update was sent: .*num-examples'? must be", caplog.text)
+
+
+def test_a_client_refuses_servers_that_the_serverapp_chose(tmp_path):
+    federation = Federation(tmp_path, lambda *_: pytest.fail("it trained"))
+    pinned = tmp_path / "helper-1.pub"
+    same_id = ft.PublicIdentity.from_bytes(pinned.read_bytes())
+    other_key = ft.Identity.generate().public.x25519_key
+    pinned.write_bytes(dataclasses.replace(same_id, x25519_key=other_key).to_bytes())
+    federation.train()
+    assert f"lack the helper {same_id.id.hex()}, which this" in federation.strategy.failures[1]
+
+
+def test_a_client_that_is_shown_another_model_is_not_unmasked_with_the_rest(tmp_path, caplog):
+    class Biased(FedAvg):
+        def configure_train(self, *arguments):
+            sent = super().configure_train(*arguments)
+            sent[-1].content = sent[-1].content.copy()
+            sent[-1].content["arrays"] = to_record(vector(1000))
+            return sent
+
+    assert Federation(tmp_path).train(inner=Biased(fraction_evaluate=0))["w"] < 2
+    assert "may have been shown another model" in caplog.text
+
+
+def test_a_helper_answers_one_cohort_a_round(tmp_path):
+    federation = Federation(tmp_path)
+    federation.train()
+    request = last_request(federation, federation.helpers[0])
+    first, again = (messages.vector(federation.answer(request), ft.Share) for _ in range(2))
+    assert first == again
+    cohort = ft.Cohort.from_bytes(request.content["falkor"]["cohort"])
+    request.content["falkor"]["cohort"] = ft.Cohort(cohort.round, cohort.members[32:]).to_bytes()
+    assert "already answered for another cohort" in federation.answer(request).error.reason
+
+
+def test_a_helper_keeps_its_own_floor(tmp_path):
+    federation = Federation(tmp_path, floor=4)
+    assert federation.train(vector(7))["w"] == 7
+    assert "3 clients, but this helper's falkor-min-clients is 4" in federation.strategy.failures[1]
+
+
+def test_a_helper_keeps_its_own_roster(tmp_path, caplog):
+    federation, roster = Federation(tmp_path), tmp_path / "roster-1"
+    everyone = roster.read_text()
+
+    def edit_roster(number, arrays):
+        roster.write_text(everyone.split("\n", 1)[1] if number in {1, 2} else everyone)
+
+    assert federation.train(rounds=5, between=edit_roster)["w"] == 1 + 0 + 1.5 + 1.5 + 1
+    assert list(federation.strategy.failures) == [2]
+    assert "is not on the roster of server" in federation.strategy.failures[2]
+    assert "is not on the roster of the helper on node" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("role", "change", "message"),
+    [
+        ("clients", {"falkor-key": None}, "client's --node-config needs falkor-key"),
+        ("clients", {"falkor-helpers": None}, "needs falkor-helpers"),
+        ("clients", {"falkor-helpers": ""}, "falkor-helpers: cannot read"),
+        ("clients", {"falkor-helpers": "helper-0.key"}, "falkor-helpers: helper-0.key: expected"),
+        ("clients", {"falkor-key": "nowhere"}, "falkor-key: cannot read nowhere"),
+        ("clients", {"falkor_min_clients": 3}, "has falkor_min_clients, but a client takes only"),
+        ("helpers", {"falkor-store": None}, "helper's --node-config needs falkor-store"),
+        ("helpers", {"falkor-store": "store.sqlite"}, "must be a full path"),
+        ("helpers", {"falkor-roster": None}, "needs falkor-roster"),
+        ("helpers", {"falkor-min-clients": 1}, "falkor-min-clients must be from 2"),
+        ("helpers", {"falkor-min-clients": "3"}, "must be an integer"),
+    ],
+)
+def test_a_mistake_in_the_node_config(tmp_path, monkeypatch, role, change, message):
+    monkeypatch.chdir(tmp_path)
+    federation = Federation(Path())
+    config = federation.config(getattr(federation, role)[0]) | {"falkor-store": "/s"} | change
+    if role == "clients":
+        del config["falkor-store"]
+    with pytest.raises(ft.ArgumentError, match=message):
+        read_node_config({key: value for key, value in config.items() if value is not None})
+
+
+@pytest.fixture
+def after_a_round(tmp_path):
+    federation = Federation(tmp_path, clients=2, helpers=1)
+    federation.train()
+    return federation
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    data=st.data(), junk=st.none() | st.binary() | st.text() | st.integers(-9, -1) | st.just([1])
+)
+def test_a_malformed_request_gets_a_refusal(after_a_round, data, junk):
+    node = data.draw(st.sampled_from(range(3)).map([*after_a_round.contexts].__getitem__))
+    content = last_request(after_a_round, node).content.copy()
+    fields = dict(content["falkor"])
+    fields[data.draw(st.sampled_from(sorted(fields)))] = junk
+    content["falkor"] = ConfigRecord({k: v for k, v in fields.items() if v is not None})
+    reply = after_a_round.app(Message(content, node, "train"), after_a_round.contexts[node])
+    assert reply.has_error()

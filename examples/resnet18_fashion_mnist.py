@@ -5,7 +5,6 @@
 Fashion-MNIST is by Zalando Research (Xiao, Rasul and Vollgraf, 2017).
 """
 
-import gzip
 import json
 import random
 import time
@@ -13,65 +12,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import click
-import numpy as np
 import torch
 import torchvision
+from fashion_mnist import BATCH, accuracy, download, load, train
 from rich.console import Console
 from rich.progress import track
-from torch import Tensor, nn
+from torch import Tensor
 
 import falkor_torch as ft
 
-BATCH = 50
 console = Console(stderr=True, highlight=False)
-
-
-def read_idx(folder: Path, name: str, header_bytes: int) -> Tensor:
-    """Read one of the four data files, packed or not, from anywhere below `folder`."""
-    paths = sorted(folder.rglob(name)) + sorted(folder.rglob(f"{name}.gz"))
-    if not (files := [path for path in paths if path.is_file()]):
-        raise click.ClickException(f"{folder} has no {name}.gz; leave out --data to download it")
-    if len({path.parent for path in files}) > 1:  # MNIST's files have the same names
-        raise click.ClickException(f"{folder} has several {name}; name Fashion-MNIST's own folder")
-    data = files[0].read_bytes()
-    data = gzip.decompress(data) if files[0].suffix == ".gz" else data
-    return torch.tensor(np.frombuffer(data, np.uint8, offset=header_bytes))
-
-
-def load(folder: Path, split: str, count: int, device: str) -> tuple[Tensor, Tensor]:
-    """Return the first images and labels of a split."""
-    images = read_idx(folder, f"{split}-images-idx3-ubyte", 16).view(-1, 1, 28, 28)[:count]
-    labels = read_idx(folder, f"{split}-labels-idx1-ubyte", 8)[:count]
-    if len(images) < count:
-        raise click.ClickException(f"{count:,} images are needed, but there are {len(images):,}")
-    return (images.to(device) / 255).expand(-1, 3, -1, -1), labels.to(device).long()
-
-
-def download() -> Path:
-    """Have torchvision fetch the data, once."""
-    try:
-        return Path(
-            torchvision.datasets.FashionMNIST(torch.hub.get_dir(), download=True).raw_folder
-        )
-    except RuntimeError as error:
-        raise click.ClickException(f"{error}\nName a folder with the data: --data") from None
-
-
-def train(model: nn.Module, images: Tensor, labels: Tensor) -> None:
-    """Run one local epoch."""
-    model.train()
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5)
-    for batch in torch.randperm(len(images)).tensor_split(len(images) // BATCH):
-        optimiser.zero_grad()
-        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
-        optimiser.step()
-
-
-@torch.no_grad()
-def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
-    """Score the model."""
-    guesses = torch.cat([model.eval()(batch).argmax(1) for batch in images.split(500)])
-    return float((guesses == labels).double().mean())
 
 
 @click.command(help=__doc__)
@@ -102,6 +52,7 @@ def main(
     test = load(folder, "t10k", 500 if quick else 2000, device)
 
     model = torchvision.models.resnet18(num_classes=10).to(device)
+    model.register_forward_pre_hook(lambda _, grey: grey[0].expand(-1, 3, -1, -1))
     federation = ft.LocalFederation(model.state_dict(), clients=clients, min_clients=2)
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     plain: dict[str, Tensor] = {}  # kept only to show that the masks cancel
@@ -110,7 +61,7 @@ def main(
     def updates(online: list[int]) -> Iterator[tuple[int, Mapping[str, Tensor], int]]:
         for i in track(online, "Training", console=console, transient=True):
             model.load_state_dict(state)
-            train(model, *shards[i])
+            train(model, *shards[i], rate=0.02)
             for name, tensor in model.state_dict().items():
                 plain[name] = plain.get(name, 0) + tensor.double() / len(online)
             yield i, model.state_dict(), len(shards[i][0])

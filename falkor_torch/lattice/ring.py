@@ -79,7 +79,8 @@ class Ring:
     def centre(self, batch: Tensor) -> Tensor:
         """Return the residues as signed integers of the least magnitude, in the same shape."""
         primes = torch.tensor(self.primes, device="cpu")[:, None]
-        return batch - (((primes >> 1) - batch) >> 63).bitwise_and_(primes)
+        excess = ((primes >> 1) - batch).bitwise_right_shift_(63).bitwise_and_(primes)
+        return torch.sub(batch, excess, out=excess)
 
     def transform_(self, batch: Tensor) -> Tensor:
         """Turn coefficients into values."""

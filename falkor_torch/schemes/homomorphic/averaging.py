@@ -139,8 +139,8 @@ class Participant:
         return program()
 
     def add(self, encoded: Tensor) -> Program[Tensor]:
-        """Run the next round on an update that is encoded already, and return the encoded sum."""
+        """Run the next round on what `encoding.encode` returned, and replace that by the sum."""
         me = self._me.in_round(self.round, self._keys)
-        total = yield from self._averaging.protocol.client(me, encoded)
+        yield from self._averaging.protocol.add_into(me, encoded, encoded)
         self.round += 1
-        return total.sum
+        return encoded

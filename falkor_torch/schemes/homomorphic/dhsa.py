@@ -5,7 +5,8 @@ the seeds are agreed ahead, for many rounds at once.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import zip_longest
 
 from torch import Tensor
 from typing_extensions import override
@@ -14,7 +15,6 @@ from falkor_torch.errors import checked_integer
 from falkor_torch.lattice import PRIME, Ring
 from falkor_torch.lattice.bfv import Bfv
 from falkor_torch.parties import Program
-from falkor_torch.schemes.bodies import check_size
 from falkor_torch.schemes.homomorphic import joint_sum
 from falkor_torch.schemes.homomorphic.forms import Numbers
 from falkor_torch.schemes.homomorphic.keys import receive_group_key
@@ -22,10 +22,12 @@ from falkor_torch.schemes.homomorphic.scheme import Scheme, Slice
 from falkor_torch.schemes.member import Member
 from falkor_torch.schemes.protocol import INPUT, Round
 from falkor_torch.schemes.setting import Setting
+from falkor_torch.wire import Buffer
 
 SEEDS = "seeds"
 SEED_RING = Ring(2048, (PRIME,))
 _WIDTHS = (24, 32, 40)  # wider outputs would round too little off to be secure
+_WINDOW = 16  # slices that may await their sums, which bounds what the server has to hold
 _MOST_BATCH_ROUNDS = 1024
 
 
@@ -96,37 +98,33 @@ class Dhsa(Scheme):
             yield from keys.agree(me, self._batch(me.round))
         own_seed, summed_seed = keys.seeds.popleft()
 
-        upload = self._message.blank()
-        for piece, form, place in self._places(slices, upload):
-            masked = generate(keys.shared(me, piece.name), own_seed, piece.size, self.bits)
-            form.write(masked.add_(piece.frame(), alpha=2**self._guard_bits), place)
-        answer = yield from me.ask(INPUT, upload, len(upload))
-
-        check_size(answer, len(upload))
-        for piece, form, place in self._places(slices, memoryview(answer)):
-            mask = generate(keys.shared(me, piece.name), summed_seed, piece.size, self.bits)
-            # ~mask is -mask - 1, so this raises the error to between 0 and clients - 1.
-            total = form.add_(mask.bitwise_not_().add_(self.setting.clients), place)
-            piece.deliver(form.top_bits_(total, self.bits - self._guard_bits))
+        for ahead, behind in zip_longest(slices, [*[None] * _WINDOW, *slices]):
+            if behind is not None:
+                yield from self._unmask(me, behind, summed_seed)
+            if ahead is not None:
+                yield me.tell(INPUT, self._masked(me, ahead, own_seed))
 
     @override
     def server(self, me: Member) -> Round:
         if self._seeds_ran_out(me):
             yield from self._serve_seeds(me)
-        yield self._message.announce(me, INPUT, (yield from self._message.gather(me, INPUT)))
+        for size in self.frame_sizes:
+            form = Numbers(size, self.bits)
+            yield form.announce(me, INPUT, (yield from form.gather(me, INPUT)))
         return None
 
-    @property
-    def _message(self) -> Numbers:
-        return Numbers(sum(self.frame_sizes), self.bits)
+    def _masked(self, me: Member, piece: Slice, seed: Tensor) -> Buffer:
+        mask = generate(me.state.shared(me, piece.name), seed, piece.size, self.bits)
+        mask.add_(piece.frame(), alpha=2**self._guard_bits)
+        return Numbers(piece.size, self.bits).write(mask)
 
-    def _places(
-        self, slices: Sequence[Slice], body: memoryview
-    ) -> Iterator[tuple[Slice, Numbers, memoryview]]:
-        for piece in slices:
-            form = Numbers(piece.size, self.bits)
-            yield piece, form, body[: form.bytes]
-            body = body[form.bytes :]
+    def _unmask(self, me: Member, piece: Slice, seed: Tensor) -> Program[None]:
+        form = Numbers(piece.size, self.bits)
+        body = yield from me.hear(INPUT, form.bytes)
+        mask = generate(me.state.shared(me, piece.name), seed, piece.size, self.bits)
+        # This also raises the error to between 0 and clients - 1, which the guard bits hold.
+        total = form.add_(mask.neg_().add_(self.setting.clients - 1), body)
+        piece.deliver(form.top_bits_(total, self.bits - self._guard_bits))
 
     def _batch(self, first_round: int) -> int:
         return min(self.batch_rounds, self.setting.rounds - first_round)

@@ -16,6 +16,9 @@ from falkor_torch.schemes.bodies import WORD_BYTES, check_size, pack_words
 from falkor_torch.schemes.member import Member
 from falkor_torch.wire import Buffer
 
+# Bodies are only read here, and copying them would double the server's work.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
 
 class Form(ABC):
     """How a vector of a known size travels, and how such vectors add up."""
@@ -58,8 +61,7 @@ class Form(ABC):
 
     def _view(self, body: Buffer, dtype: torch.dtype) -> Tensor:
         check_size(body, self.bytes)
-        with warnings.catch_warnings(action="ignore"):  # that it is read-only: we only read it
-            return torch.frombuffer(body, dtype=dtype)
+        return torch.frombuffer(body, dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -111,15 +113,11 @@ class Numbers(Form):
     def zeros(self) -> Tensor:
         return native.empty(self.count).zero_()
 
-    def blank(self) -> memoryview:
-        """Return an unfilled body."""
-        return pack_words(native.empty(-(-self.bytes // WORD_BYTES)))[: self.bytes]
-
     @override
-    def write(self, vector: Tensor, body: memoryview | None = None) -> Buffer:
-        body = self.blank() if body is None else body
-        native.pack(vector[: self.count], self.width, self._view(body, torch.uint8))
-        return body
+    def write(self, vector: Tensor) -> Buffer:
+        body = torch.empty(self.bytes, dtype=torch.uint8, device="cpu")
+        native.pack(vector[: self.count], self.width, body)
+        return body.numpy().data
 
     @override
     def add_(self, total: Tensor, body: Buffer) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from falkor_torch.crypto import agreement
+from falkor_torch.errors import ProtocolError
 from falkor_torch.lattice import Ring, samplers
 from falkor_torch.lattice.parameters import DEVIATION, ERROR_BOUND, secure_ring
 from falkor_torch.parties import Expect, Program, Send
@@ -33,8 +34,8 @@ class OwnKeys(Keys):
 
     def __init__(self, me: Member, ring: Ring, group_key: bytes, channels: relay.Channels) -> None:
         super().__init__(group_key)
-        # A peer that was left out would take its part of r with it.
-        relay.check_addressed(channels.peers, me.setting.everyone)
+        if len(channels.peers) != me.setting.clients:  # with none, r would be zero
+            raise ProtocolError("the server did not introduce every client")
         self.secret = ring.ternary(me.secret())
         self.blinded = self.secret.clone()
         for peer in set(channels.peers) - {me.id}:
@@ -117,7 +118,8 @@ class MultiKeyV1(MultiKey):
             parcel = agreement.encrypt(key, form.write(own), str(me.id).encode())
             table = yield from me.ask(SHARES, parcel, table_bytes(me.setting.clients, len(parcel)))
             parcels = unpack_table(table, me.setting.clients)
-            relay.check_addressed(parcels, me.setting.everyone)
+            if len(parcels) != me.setting.clients:
+                raise ProtocolError("the server did not pass on every client's share")
             for peer in parcels.keys() - {me.id}:
                 form.add_(own, agreement.decrypt(key, parcels[peer], str(peer).encode()))
             piece.deliver(self._decrypt(rounded, own))

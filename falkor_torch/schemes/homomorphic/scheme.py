@@ -102,9 +102,13 @@ class Scheme(Protocol):
 
     @override
     def client(self, me: Member, values: Tensor) -> Program[Total]:
-        check_type("me.state, which set_up_client returns,", me.state, Keys)
         values = self._checked(values)
-        total = native.empty(len(values))
+        total = yield from self.add_into(me, values, native.empty(len(values)))
+        return Total(total, self.setting.everyone)
+
+    def add_into(self, me: Member, values: Tensor, total: Tensor) -> Program[Tensor]:
+        """Run a client's round on values that are known to fit. `total` may be `values`."""
+        check_type("me.state, which set_up_client returns,", me.state, Keys)
         pairs = zip(values.split(self.slice_length), total.split(self.slice_length), strict=True)
         slices = [
             Slice(f"slice {index}", part, place, self._checks, self.setting.clients)
@@ -112,7 +116,7 @@ class Scheme(Protocol):
         ]
         with me.state.spend(me):
             yield from self._add(me, slices)
-        return Total(total, self.setting.everyone)
+        return total
 
     @abstractmethod
     def _choose_parameters(self, input_bound: int | None) -> int:

@@ -24,6 +24,7 @@ class Usage(NamedTuple):
 
     cpu_seconds: float
     peak_bytes: int
+    max_error: float
 
 
 def run(scheme: str, clients: int, values: int) -> list[Usage]:
@@ -49,12 +50,14 @@ def _party(
     torch.set_num_threads(1)
     *directory, server = (identity.public for identity in identities)
     clients = len(directory)
+    torch.manual_seed(0)  # every client has the same model, which is then the mean
     model = {"weights": torch.rand(values, device="cpu" if me < clients else "meta")}
+    means = []
     averaging = Averaging(scheme, model, clients=clients, bound=1, max_weight=1, rounds=1)
 
     def client() -> Program[None]:
         participant = yield from averaging.join(identities[me], directory)
-        yield from participant.average(model)
+        means.append((yield from participant.average(model)).mean["weights"])
 
     link = partial(run_over_tls, me=me, identity=identities[me], session=session, timeout=600)
     if me < clients:
@@ -66,4 +69,6 @@ def _party(
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     start = time.process_time()
     rise = peak_memory(work)
-    return Usage(time.process_time() - start, resident + rise)
+    seconds = time.process_time() - start
+    error = max((float((mean - model["weights"]).abs().max()) for mean in means), default=0.0)
+    return Usage(seconds, resident + rise, error)

@@ -90,6 +90,8 @@ def _small_model(scheme: str, repeats: int) -> Row:
 
 def _large_model(scheme: str, clients: int) -> Iterator[Row]:
     *each_client, server = consortium.run(scheme, clients, MODEL_VALUES)
+    if (error := max(client.max_error for client in each_client)) > 1e-5:
+        raise RuntimeError(f"{scheme} got a mean that is off by {error}")
     work = f"{scheme} over TLS, {clients} x {MODEL_VALUES:,} floats"
     for role, parties in (("a client", each_client), ("the server", [server])):
         yield _quoted(f"{work}, CPU of {role}", max(p.cpu_seconds for p in parties), None)

@@ -76,11 +76,11 @@ class Bfv:
         """
         share = self._fresh_zero(target, len(masks), self.ring.transform_(masks), secret)
         body, _ = share.chunk(2)
-        bits = self.smudging_bits + 1
-        for shift in range(0, bits, _WORD_BITS):
+        for top in range(self.smudging_bits + 1, 0, -_WORD_BITS):
+            bits = min(top, _WORD_BITS)
             digits = samplers.words(_fresh_seed(), len(body) * self.ring.degree)
-            digits >>= max(0, shift + _WORD_BITS - bits)
-            self.ring.add_scaled_(body, digits, 2**shift)
+            digits >>= _WORD_BITS - bits
+            self.ring.add_scaled_(body, digits, 2 ** (top - bits))
         return share
 
     def decrypt(self, secret: Tensor, ciphertext: Tensor) -> Tensor:

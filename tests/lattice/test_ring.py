@@ -9,6 +9,7 @@ import torch
 
 from falkor_torch.errors import ArgumentError
 from falkor_torch.lattice import PRIME, Ring, primes_below
+from tests.lattice.integers import flint_product
 
 WIDE = tuple(islice(primes_below(62), 8))
 RINGS = [
@@ -33,12 +34,6 @@ def numbers(ring, seed, blocks=2, edges=()):
         rng.choice(edges) % q if rng.random() < 0.3 else rng.randrange(q)
         for _ in range(blocks * ring.degree)
     ]
-
-
-def flint_product(ring, a, b):
-    full = [int(c) for c in (flint.fmpz_poly(a) * flint.fmpz_poly(b)).coeffs()]
-    full += [0] * (2 * ring.degree - len(full))
-    return [low - high for low, high in zip(full, full[ring.degree :], strict=False)]
 
 
 def test_primes_are_flints():

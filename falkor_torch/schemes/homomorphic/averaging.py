@@ -1,6 +1,5 @@
 """Weighted means of `state_dict`s, round after round on one set-up, as party programs."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +9,15 @@ from torch import Tensor
 from falkor_torch import wire
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.encoding import Layout, StateDict
+from falkor_torch.encoding.lanes import LANE_BITS
 from falkor_torch.encoding.narrow import NarrowEncoding
 from falkor_torch.errors import ArgumentError, check_type, checked_integer
 from falkor_torch.parties import Program
 from falkor_torch.schemes.homomorphic.catalogue import PROTOCOLS
 from falkor_torch.schemes.member import Member, session_of
-from falkor_torch.schemes.setting import Setting
+from falkor_torch.schemes.setting import MAX_CLIENTS, Setting
+
+_FEWEST_BITS = 11  # below which the encoding refuses its own steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,15 +58,15 @@ class Averaging:
         check_type("scheme", scheme, str)
         if scheme not in PROTOCOLS:
             raise ArgumentError(f"scheme must be one of {', '.join(PROTOCOLS)}, not {scheme!r}")
-        least = None
+        clients, least = checked_integer("clients", clients, 2, MAX_CLIENTS), None
         if value_bits is not None:
-            most = 32 - (checked_integer("clients", clients, 2, 2**20) - 1).bit_length()
-            least = 2 ** (checked_integer("value_bits", value_bits, 11, most) - 1) - 1
+            most = LANE_BITS - (clients - 1).bit_length()
+            least = 2 ** (checked_integer("value_bits", value_bits, _FEWEST_BITS, most) - 1) - 1
         setting = partial(Setting, clients, rounds=rounds, corrupt_rate=0, dropout_rate=0)
         input_bound = PROTOCOLS[scheme](setting(1), input_bound=least).input_bound
         layout = Layout.of(template)
         self.encoding = NarrowEncoding(
-            layout, operator.index(clients), input_bound, bound=bound, max_weight=max_weight
+            layout, clients, input_bound, bound=bound, max_weight=max_weight
         )
         self.setting = setting(self.encoding.length)
         self.protocol = PROTOCOLS[scheme](self.setting, input_bound=least)

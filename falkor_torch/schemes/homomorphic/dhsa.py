@@ -63,15 +63,17 @@ class Dhsa(Scheme):
         bits: The size of a masked number.
     """
 
+    values_in_flight = 2**24  # as a value takes a tenth of what it does in the other schemes
+
     def __init__(
         self, setting: Setting, *, input_bound: int | None = None, batch_rounds: int = 64
     ) -> None:
         self.batch_rounds = checked_integer("batch_rounds", batch_rounds, 1, _MOST_BATCH_ROUNDS)
-        self._guard_bits = (setting.clients - 1).bit_length()
         super().__init__(setting, input_bound=input_bound)
 
     @override
     def _choose_parameters(self, input_bound: int | None) -> int:
+        self._guard_bits = (self.setting.clients - 1).bit_length()
         batches = -(-self.setting.rounds // self.batch_rounds)
         self.bfv = Bfv.choose(self.setting.clients, self._batch(0) * SEED_RING.degree, batches)
         needed = self._needed_bits(input_bound, self._guard_bits)

@@ -19,14 +19,13 @@ from falkor_torch.schemes import relay
 from falkor_torch.schemes.bodies import pack_table, pack_words, table_bytes, unpack_table
 from falkor_torch.schemes.homomorphic.forms import Numbers, Polynomials
 from falkor_torch.schemes.homomorphic.keys import Keys, receive_group_key, relay_group_key
-from falkor_torch.schemes.homomorphic.scheme import MOST_CHECKS, SLICE_LENGTH, Scheme, Slice
+from falkor_torch.schemes.homomorphic.scheme import MOST_CHECKS, Scheme, Slice
 from falkor_torch.schemes.member import Member
 from falkor_torch.schemes.protocol import INPUT, Round
 
 SHARES = "decryption shares"
 KAPPA = 128  # the noise shows in some rounding of a whole run with a chance below 2^-KAPPA
 _WORD_BITS = 64
-_RELAYED_NUMBERS = 2**24  # at a time, in version 1
 
 
 class OwnKeys(Keys):
@@ -101,11 +100,6 @@ class MultiKey(Scheme):
 
 class MultiKeyV1(MultiKey):
     """Two exchanges. Clients pass each other their d, sealed, so each downloads one from all."""
-
-    @property
-    @override
-    def slice_length(self) -> int:
-        return max(min(SLICE_LENGTH, _RELAYED_NUMBERS // self.setting.clients), SLICE_LENGTH // 64)
 
     @override
     def _add(self, me: Member, slices: Sequence[Slice]) -> Program[None]:

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from falkor_torch.errors import (
     check_type,
     checked_integer,
 )
+from falkor_torch.lattice.parameters import SECURE_BITS
 from falkor_torch.ops import lattice as native
 from falkor_torch.parties import Program
 from falkor_torch.schemes.homomorphic.keys import Keys
@@ -23,7 +25,7 @@ from falkor_torch.schemes.member import Member
 from falkor_torch.schemes.protocol import Protocol, Total
 from falkor_torch.schemes.setting import Setting
 
-SLICE_LENGTH = 2**18  # whose polynomials stay in the cache, and make messages of about 10 MB
+_LARGEST_DEGREE = max(SECURE_BITS)
 _USUAL_BOUND = 2**21 - 1
 _USUAL_BITS = 32
 MOST_CHECKS = Checks(Digits(LEAST_BOUND)).size
@@ -70,9 +72,14 @@ class Scheme(Protocol):
 
     tolerates_dropouts = False
     has_active_form = False
+    longest_frame = 2**18  # whose polynomials stay in the cache
+    values_in_flight = 2**21  # from all clients together, which bounds the server's memory
 
     def __init__(self, setting: Setting, *, input_bound: int | None = None) -> None:
-        super().__init__(setting)
+        sizes: dict[str, Any] = {
+            n: int(getattr(setting, n)) for n in ("clients", "length", "rounds")
+        }
+        super().__init__(replace(setting, **sizes))  # numpy's integers would overflow below
         if input_bound is not None:
             input_bound = max(checked_integer("input_bound", input_bound, 1, 2**63), LEAST_BOUND)
         self._input_bound = self._choose_parameters(input_bound)
@@ -91,8 +98,9 @@ class Scheme(Protocol):
 
     @property
     def slice_length(self) -> int:
-        """How many values are worked on at a time."""
-        return SLICE_LENGTH
+        """How many values go in a message. With their check words they fill whole polynomials."""
+        share = min(self.longest_frame, self.values_in_flight // self.setting.clients)
+        return max(share // _LARGEST_DEGREE, 1) * _LARGEST_DEGREE - MOST_CHECKS
 
     @property
     def frame_sizes(self) -> list[int]:

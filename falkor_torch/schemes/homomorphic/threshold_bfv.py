@@ -16,6 +16,9 @@ from falkor_torch.schemes.protocol import INPUT, Round
 class ThresholdBfv(Scheme):
     """Clients encrypt under a joint key, and switch the sum to a key that the server lacks."""
 
+    longest_frame = 2**17
+    values_in_flight = 2**20
+
     @override
     def _choose_parameters(self, input_bound: int | None) -> int:
         setting = self.setting

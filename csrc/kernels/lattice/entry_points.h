@@ -4,8 +4,6 @@
 #include "kernels/lattice/lanes.h"
 #include "kernels/lattice/transform.h"
 
-using SignedLanes = int64_t __attribute__((vector_size(sizeof(Lanes))));
-
 inline void multiply(Modulus modulus, const uint64_t* left, const uint64_t* right, Row out,
                      bool add) {
   const Field field(modulus);
@@ -81,21 +79,19 @@ inline bool cut_to_size(Modulus modulus, Row row) {
   return all_negative(below);
 }
 
+// It subtracts, since a compiler may turn a comparison into a branch.
 inline void look_up(Span<const int64_t> thresholds, Row row) {
   for (size_t i = 0; i < row.size; i += 2 * kLanes) {
     const Lanes words[] = {read(row.data + i), read(row.data + i + kLanes)};
-    Lanes negated[2] = {};
-    for (const int64_t threshold : thresholds) {
+    Lanes magnitudes[2] = {};
+    for (const uint64_t threshold : thresholds) {
       FALKOR_UNROLL
-      for (size_t k = 0; k < 2; ++k) {
-        negated[k] +=
-            reinterpret_cast<Lanes>(reinterpret_cast<SignedLanes>(words[k] >> 1) > threshold);
-      }
+      for (size_t k = 0; k < 2; ++k) magnitudes[k] += (threshold - (words[k] >> 1)) >> 63;
     }
     FALKOR_UNROLL
     for (size_t k = 0; k < 2; ++k) {
       const Lanes flip = -(words[k] & 1);
-      write(row.data + i + (k * kLanes), (negated[k] ^ flip) - flip);
+      write(row.data + i + (k * kLanes), (magnitudes[k] ^ flip) - flip);
     }
   }
 }

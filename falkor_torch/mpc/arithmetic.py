@@ -60,16 +60,17 @@ def truncate(session: Session, value: Shared, scale: int) -> Program[Shared]:
     (x,) = yield from mask(session, value)
     dropped = x.scale - scale
 
-    # What was opened is also (x + 2^126) + r for the r below, and the first term is in [0, 2^127).
-    # So that sum wrapped just if r has its top bit and the sum has not.
-    r = wide.sum_terms([(1, x.mask), (-(1 << MAX_BITS),)], x.shape) if session.deals else x.mask
-    r_high = yield from session.deal(x.shape, lambda: wide.shift_right(r, dropped))
-    r_top = yield from session.deal(x.shape, lambda: wide.shift_right(r, wide.BITS - 1))
+    # What was opened is also r + (x - 2^126) for the r below, and the last term is in (-2^127, 0).
+    # So that sum wrapped just if it has its top bit and r has not.
+    r = wide.sum_terms([(1, x.mask), (1 << MAX_BITS,)], x.shape) if session.deals else x.mask
     wrap = 1 << (wide.BITS - dropped)
-    opened_top = wide.shift_right(x.opened, wide.BITS - 1)
-    terms: list[wide.Term] = [(-1, r_high), (wrap, r_top), (-wrap, r_top, opened_top)]
+    r_high = yield from session.deal(x.shape, lambda: wide.shift_right(r, dropped))
+    may_wrap = yield from session.deal(
+        x.shape, lambda: wide.sum_terms([(wrap,), (-wrap, _top_bit(r))], x.shape)
+    )
+    terms: list[wide.Term] = [(-1, r_high), (-1, may_wrap, _top_bit(x.opened))]
     if session.leads:
-        terms += (1, wide.shift_right(x.opened, dropped)), (-wrap // 4,)
+        terms += (1, wide.shift_right(x.opened, dropped)), (wrap // 4,)
     return Shared(tuple(terms), x.shape, scale, x.bound + 2.0**-scale, x.leads)
 
 
@@ -88,3 +89,7 @@ def check_room(x: Shared) -> None:
             f"a shared value of up to {x.bound:.3g} at scale {x.scale} needs {x.bits} bits, "
             f"and {MAX_BITS} is the most; truncate its factors first"
         )
+
+
+def _top_bit(x: Tensor) -> Tensor:
+    return wide.shift_right(x, wide.BITS - 1)

@@ -1,5 +1,6 @@
 """Signs, and what follows from them, as programs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -7,16 +8,22 @@ from torch import Tensor
 
 from falkor_torch.mpc.arithmetic import check_room, mask, truncate
 from falkor_torch.mpc.session import Ring, Session
-from falkor_torch.mpc.shared import Masked, Shared
+from falkor_torch.mpc.shared import Masked, Shared, constant
 from falkor_torch.ops import wide
 from falkor_torch.parties import Program
+
+_MOST_AT_ONCE = 2**19  # elements, which keeps messages small
 
 
 @dataclass(frozen=True, eq=False)
 class Bit(Shared):
-    """A shared 0 or 1, as a public `flip` xor a shared `coin` that the dealer knows."""
+    """A shared 0 or 1, as a public `flip` xor a shared `coin` that the dealer knows.
+
+    That is flip + sign * coin, where the sign is 1 - 2 * flip.
+    """
 
     flip: Tensor = field(repr=False)
+    sign: Tensor = field(repr=False)
     coin: Tensor = field(repr=False)
 
 
@@ -43,13 +50,11 @@ def times_bit(session: Session, value: Shared, bit: Bit) -> Program[Shared]:
     masks = yield from session.deal(
         x.shape, lambda: wide.sum_terms([(1, x.mask, bit.coin)], x.shape)
     )
-    terms: list[wide.Term] = []
-    if not session.deals:
-        times_coin = wide.sum_terms([(1, x.opened, bit.coin), (-1, masks)], x.shape)
-        terms += (1, times_coin), (-2, bit.flip, times_coin), (-1, bit.flip, x.mask)
-    if session.leads:
-        terms.append((1, bit.flip, x.opened))
-    return Shared(tuple(terms), x.shape, x.scale, x.bound, x.leads)
+    if session.deals:
+        return x.within(x.bound)  # with no mask, as the servers' product has none
+    # The mask times the bit is flip * mask + sign * mask * coin.
+    terms = (1, x.opened, bit.words), (-1, bit.flip, x.mask), (-1, bit.sign, masks)
+    return session.shared(wide.sum_terms(terms, x.shape), x.scale, x.bound)
 
 
 def round_exactly(session: Session, value: Shared, scale: int) -> Program[Shared]:
@@ -62,18 +67,22 @@ def round_exactly(session: Session, value: Shared, scale: int) -> Program[Shared
     return rounded - excess.doubled(-scale)
 
 
-def count_outside(session: Session, x: Shared, limit: Shared | float) -> Program[Shared]:
-    """Count the failures of -limit <= x < limit. It is 0 only if all hold, even if x wrapped."""
-    anything = x.within(2.0**wide.BITS)
-    too_low = yield from is_negative(session, anything + limit)
-    low_enough = yield from is_negative(session, anything - limit)
-    return (too_low + (1 - low_enough)).sum()
+def inside(x: Shared, limit: Shared | float) -> list[Shared]:
+    """Return values that are all negative just if |x| < limit, even where x has wrapped."""
+    return [x - limit, -x - limit]
 
 
-def reveal_whether_any(session: Session, count: Shared) -> Program[bool]:
-    """Show the servers whether a count is above 0, and nothing else. The dealer gets False."""
-    (opened,) = yield from session.open((yield from is_negative(session, -count)))
-    return bool(opened.any())
+def reveal_all_negative(session: Session, values: Sequence[Shared]) -> Program[bool]:
+    """Show the servers whether every element has its top bit set, and nothing else.
+
+    The dealer gets True.
+    """
+    others = constant(0, 0, session.leads)
+    for block in torch.cat([value.words.view(-1, 2) for value in values]).split(_MOST_AT_ONCE):
+        negative = yield from is_negative(session, session.shared(block, 0, 2.0**wide.BITS))
+        others += (1 - negative).sum()
+    (any_others,) = yield from session.open((yield from is_negative(session, -others)))
+    return not any_others.any()
 
 
 def _planes(
@@ -111,5 +120,6 @@ def _as_number(session: Session, plane: Tensor, shape: wide.Shape) -> Program[Bi
     coins = session.random(plane.shape, Ring.BITS)
     flip = wide.from_plane((yield from session.open_bits(plane ^ coins)), shape)
     coin = yield from session.deal(shape, lambda: wide.from_plane(coins, shape))
-    terms: tuple[wide.Term, ...] = ((1, coin), (-2, flip, coin), *[(1, flip)] * session.leads)
-    return Bit(terms, shape, 0, 1, session.leads, flip, coin)
+    sign = flip if session.deals else wide.sum_terms([(1,), (-2, flip)], shape)
+    terms: tuple[wide.Term, ...] = ((1, sign, coin), *[(1, flip)] * session.leads)
+    return Bit(terms, shape, 0, 1, session.leads, flip, sign, coin)

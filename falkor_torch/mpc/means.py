@@ -9,7 +9,7 @@ from torch import Tensor
 
 from falkor_torch.errors import ProtocolError
 from falkor_torch.mpc.arithmetic import lift, mask, multiply, truncate
-from falkor_torch.mpc.comparison import is_negative, reveal_whether_any
+from falkor_torch.mpc.comparison import reveal_all_negative
 from falkor_torch.mpc.division import divide
 from falkor_torch.mpc.session import Session
 from falkor_torch.mpc.shared import Masked, Shared, constant
@@ -30,7 +30,7 @@ class Reciprocal:
     def of(cls, session: Session, weight_word: Tensor) -> "Program[Reciprocal]":
         """Invert the total weight. The servers learn only that it is not 0."""
         weight = yield from lift(session, weight_word, 0)
-        if (yield from reveal_whether_any(session, (yield from is_negative(session, weight - 1)))):
+        if not (yield from reveal_all_negative(session, [-weight])):
             raise ProtocolError(
                 "every client gave a weight of 0, so there is no mean; run a new round in which "
                 "at least one has a positive weight"

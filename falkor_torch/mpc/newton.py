@@ -12,12 +12,7 @@ from typing_extensions import override
 from falkor_torch.encoding import Layout
 from falkor_torch.errors import ArgumentError, ProtocolError
 from falkor_torch.mpc.arithmetic import lift, mask, matmul, multiply, truncate
-from falkor_torch.mpc.comparison import (
-    count_outside,
-    is_negative,
-    reveal_whether_any,
-    round_exactly,
-)
+from falkor_torch.mpc.comparison import inside, reveal_all_negative, round_exactly
 from falkor_torch.mpc.division import normalize
 from falkor_torch.mpc.release import OUTPUT, Inputs, Memory, Release, settle_number
 from falkor_torch.mpc.session import Session
@@ -26,7 +21,8 @@ from falkor_torch.ops import wide
 from falkor_torch.parties import Program
 
 MAX_DIMENSION = 1024
-MAX_STEP = 2.0**30
+_STEP_BITS = 30
+MAX_STEP = 2.0**_STEP_BITS
 _RIDGE_BITS = 40  # beyond the encoding's
 _OUTPUT_SCALE = 48
 
@@ -88,9 +84,9 @@ class Newton(Release):
         # An eigenvalue of fewer units than this cannot be told from the clients' rounding.
         units = math.ceil(2 * math.sqrt(clients))
         resolution = constant(units * 2.0**-scale, scale, session.leads).within(2.0 ** (17 - scale))
-        faults = (yield from is_negative(session, trace - resolution)).sum()
-        faults += yield from count_outside(session, hessian, trace + resolution)
-        faults += yield from count_outside(session, gradient.doubled(-30), trace)
+        # There is a step if all of these are negative. Each rules out a wrap in those after it.
+        checks = [resolution - trace, *inside(hessian, trace + resolution)]
+        checks += inside(gradient.doubled(-_STEP_BITS), trace)
 
         one, unit = constant(1, 0, session.leads), 2.0**-scale
         _, factor = yield from normalize(session, trace, one, lowest=unit, bound=1 / unit)
@@ -99,10 +95,10 @@ class Newton(Release):
         gradient = (yield from multiply(session, gradient, factor)).within(MAX_STEP)
         least = (factor.doubled(-scale) * units).within(1) + torch.finfo(dtypes["hessian"]).eps / d
 
-        inverse, inverse_faults = yield from _invert(session, hessian)
-        faults += inverse_faults + (yield from _is_unresolved(session, inverse, least))
-        step, step_faults = yield from _solve(session, hessian, inverse, gradient)
-        if (yield from reveal_whether_any(session, faults + step_faults)):
+        inverse = yield from _invert(session, hessian, checks)
+        checks.append((yield from _dominance_below(session, inverse, least)))
+        step = yield from _solve(session, hessian, inverse, gradient, checks)
+        if not (yield from reveal_all_negative(session, checks)):
             raise ProtocolError(
                 "there is no Newton step: the summed Hessian is singular, not positive definite or "
                 "too badly conditioned, or the step is beyond ±2^30. Standardise the features, or "
@@ -116,8 +112,8 @@ class Newton(Release):
         return {"gradient": (wide.to_float(output) * 2.0**-_OUTPUT_SCALE).to(dtype)}
 
 
-def _invert(session: Session, matrix: Shared) -> Program[tuple[Masked, Shared]]:
-    """Invert a matrix of trace near 1 roughly, and count what shows that this failed."""
+def _invert(session: Session, matrix: Shared, checks: list[Shared]) -> Program[Masked]:
+    """Invert a matrix of trace near 1 roughly, and add the checks that this has worked."""
     d = matrix.shape[0]
     (matrix,) = yield from mask(session, (yield from truncate(session, matrix, _MATRIX_SCALE)))
     inverse = _diagonal(session, d, 1, _INVERSE_SCALE)
@@ -130,8 +126,8 @@ def _invert(session: Session, matrix: Shared) -> Program[tuple[Masked, Shared]]:
         inverse = yield from truncate(session, inverse, _INVERSE_SCALE)
     (final,) = yield from mask(session, inverse)
     residual = _diagonal(session, d, 1, 0) - (yield from matmul(session, matrix, final))
-    faults = yield from count_outside(session, final, _MAX_INVERSE)
-    return final, faults + (yield from count_outside(session, residual, _TOLERANCE))
+    checks += *inside(final, _MAX_INVERSE), *inside(residual, _TOLERANCE)
+    return final
 
 
 def _stretches() -> Iterator[int]:
@@ -147,24 +143,24 @@ def _stretches() -> Iterator[int]:
         least = min(t * (2 - t) for t in (least * stretch / 256, stretch / 256))
 
 
-def _is_unresolved(session: Session, inverse: Masked, least: Shared) -> Program[Shared]:
-    """Return 1 if the matrix has an eigenvalue below `least` that dominates its inverse.
+def _dominance_below(session: Session, inverse: Masked, least: Shared) -> Program[Shared]:
+    """Return a value that is negative unless an eigenvalue below `least` dominates the inverse.
 
     With z the eigenvalues of least * inverse, Σz² > Σz needs a z above 1.
     """
     z = yield from multiply(session, inverse, (yield from truncate(session, least, _MATRIX_SCALE)))
     z = yield from truncate(session, z, 16)
     squares = (yield from multiply(session, z, z)).sum()
-    return (yield from is_negative(session, _trace(z) + 1 / 32 - squares))  # 1/32 covers rounding
+    return squares - _trace(z) - 1 / 32  # which covers the rounding
 
 
 def _solve(
-    session: Session, matrix: Shared, inverse: Masked, vector: Shared
-) -> Program[tuple[Shared, Shared]]:
-    """Apply the rough inverse, and refine twice with exact residuals. Count values out of range."""
+    session: Session, matrix: Shared, inverse: Masked, vector: Shared, checks: list[Shared]
+) -> Program[Shared]:
+    """Apply the rough inverse, refine twice with exact residuals, and add checks of the range."""
     (matrix,) = yield from mask(session, (yield from truncate(session, matrix, 64)))
     solution = yield from matmul(session, inverse, (yield from truncate(session, vector, 18)))
-    faults = yield from count_outside(session, solution, 16 * MAX_STEP)
+    checks += inside(solution, 16 * MAX_STEP)
     for solution_scale, residual_scale, largest in ((28, 44, 2.0**32), (48, 72, 2.0**13)):
         solution = yield from truncate(session, solution.within(32 * MAX_STEP), solution_scale)
         # The product may wrap, since only the small difference counts.
@@ -172,8 +168,8 @@ def _solve(
         residual = yield from truncate(session, residual.within(largest), residual_scale)
         correction = (yield from matmul(session, inverse, residual)).within(64 * largest)
         solution += yield from truncate(session, correction, 64)
-    faults += yield from count_outside(session, solution, MAX_STEP)
-    return solution.within(MAX_STEP), faults
+    checks += inside(solution, MAX_STEP)
+    return solution.within(MAX_STEP)
 
 
 def _diagonal(session: Session, d: int, value: float, scale: int) -> Shared:

@@ -9,7 +9,7 @@ import functools
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 
 import numpy as np
@@ -21,11 +21,13 @@ from falkor_torch import ops, wire
 from falkor_torch.errors import ProtocolError
 from falkor_torch.mpc.shared import Shared
 from falkor_torch.ops import wide
+from falkor_torch.ops.cipher import cpu_tensor
 from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES
 from falkor_torch.parties import Expect, PartyId, Program, Send
 
 # The dealer stays at most two windows ahead of the last server, which bounds what waits there.
 WINDOW_BYTES = 2**22
+_SLICED_BYTES = 2**18  # from here on, the bytes that slices save are worth a round
 _WANTED, _UNWANTED = b"\1", b"\0"
 
 
@@ -47,6 +49,27 @@ class Ring(Enum):
         return wide.sum_terms(terms, parts[0].shape[:-1])
 
 
+class _Stream:
+    """The AES-CTR stream of a seed. No word is given out twice."""
+
+    _REFILL_WORDS = 2**13  # most draws are tiny, and would be all overhead
+
+    def __init__(self, seed: bytes) -> None:
+        self._key = cpu_tensor("seed", seed).view(1, KEY_BYTES)
+        self._iv = self._key.new_zeros(1, IV_BYTES)
+        self._made = 0
+        self._spare = np.empty(0, np.int64)
+
+    def take(self, shape: wide.Shape) -> Tensor:
+        n = math.prod(shape)
+        if n > len(self._spare):
+            count = max(n + n % 2, self._REFILL_WORDS)
+            self._spare = ops.mask_sum(self._key, self._iv, count, offset=self._made).numpy()
+            self._made += count
+        words, self._spare = self._spare[:n], self._spare[n:]
+        return torch.from_numpy(words.reshape(shape))
+
+
 class Session(ABC):
     """One run of a program among some servers, which are parties 0 on, and the dealer after them.
 
@@ -58,11 +81,9 @@ class Session(ABC):
     leads: bool
     deals: bool
 
-    def __init__(self, servers: int, seeds: bytes) -> None:
+    def __init__(self, servers: int, seeds: Sequence[bytes]) -> None:
         self._last, self._dealer = servers - 1, servers
-        self._keys = torch.frombuffer(bytearray(seeds), dtype=torch.uint8).view(-1, 1, KEY_BYTES)
-        self._iv = self._keys.new_zeros(1, IV_BYTES)
-        self._words_drawn = 0
+        self._streams = [_Stream(seed) for seed in seeds]
         self._bytes_in_window = 0
 
     @abstractmethod
@@ -87,12 +108,6 @@ class Session(ABC):
         """Describe a share."""
         return Shared(((1, words),), tuple(words.shape[:-1]), scale, bound, self.leads)
 
-    def _draw(self, words: wide.Shape, keys: Sequence[Tensor] | Tensor) -> list[Tensor]:
-        """Return the next words of some seeds' streams, and pass over them in all."""
-        n, offset = math.prod(words), self._words_drawn
-        self._words_drawn += n + n % 2
-        return [ops.mask_sum(key, self._iv, n, offset=offset).view(words) for key in keys]
-
     def _fills_window(self, correction: Tensor) -> bool:
         self._bytes_in_window += correction.nbytes
         if full := self._bytes_in_window >= WINDOW_BYTES:
@@ -106,7 +121,7 @@ class ServerSession(Session):
     deals = False
 
     def __init__(self, me: PartyId, servers: int, seed: bytes) -> None:
-        super().__init__(servers, seed)
+        super().__init__(servers, [seed])
         self._me = me
         self._peers = [peer for peer in range(servers) if peer != me]
         self.leads = me == 0
@@ -127,7 +142,7 @@ class ServerSession(Session):
 
     @override
     def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
-        return self._draw(ring.words(shape), self._keys)[0]
+        return self._streams[0].take(ring.words(shape))
 
     @override
     def deal(
@@ -135,8 +150,7 @@ class ServerSession(Session):
     ) -> Program[Tensor]:
         if self._me != self._last:
             return self.random(shape, ring)
-        self._draw(ring.words(shape), [])
-        (share,) = yield from _receive("deal", [self._dealer], ring.words(shape))
+        (share,) = yield from _receive("deal", {self._dealer: ring.words(shape)})
         if self._fills_window(share):
             yield Send("more", {self._dealer: b""})
         return share
@@ -150,12 +164,32 @@ class ServerSession(Session):
         return (yield from self._open([planes], Ring.BITS))[0]
 
     def _open(self, shares: list[Tensor], ring: Ring) -> Program[list[Tensor]]:
+        servers = len(self._peers) + 1
+        if min((share.nbytes for share in shares), default=0) * (servers - 2) >= _SLICED_BYTES:
+            return (yield from self._open_by_slices(shares, ring))
         for share in shares:
             yield Send("open", dict.fromkeys(self._peers, _body(share)))
         opened = []
         for share in shares:
-            others = yield from _receive("open", self._peers, share.shape)
+            others = yield from _receive("open", dict.fromkeys(self._peers, share.shape))
             opened.append(ring.add([share, *others]))
+        return opened
+
+    def _open_by_slices(self, shares: list[Tensor], ring: Ring) -> Program[list[Tensor]]:
+        """Let each server add up one slice: two rounds, but far fewer bytes as servers grow."""
+        me, peers, element = self._me, self._peers, ring.words((-1,))
+        sliced = [list(share.view(element).tensor_split(len(peers) + 1)) for share in shares]
+        for slices in sliced:
+            yield Send("slice", {peer: _body(slices[peer]) for peer in peers})
+        for slices in sliced:
+            others = yield from _receive("slice", dict.fromkeys(peers, slices[me].shape))
+            slices[me] = ring.add([slices[me], *others])
+        for slices in sliced:
+            yield Send("open", dict.fromkeys(peers, _body(slices[me])))
+        opened = []
+        for share, slices in zip(shares, sliced, strict=True):
+            sums = yield from _receive("open", {peer: slices[peer].shape for peer in peers})
+            opened.append(torch.cat([*sums[:me], slices[me], *sums[me:]]).view(share.shape))
         return opened
 
 
@@ -165,8 +199,8 @@ class DealerSession(Session):
     leads = False
     deals = True
 
-    def __init__(self, servers: int, seeds: bytes) -> None:
-        super().__init__(servers, seeds)
+    def __init__(self, seeds: Sequence[bytes]) -> None:
+        super().__init__(len(seeds), seeds)
         self._is_ahead = False
 
     @classmethod
@@ -177,19 +211,19 @@ class DealerSession(Session):
             return
         seeds = [secrets.token_bytes(KEY_BYTES) for _ in range(servers)]
         yield Send("seed", dict(enumerate(seeds)))
-        session = cls(servers, b"".join(seeds))
+        session = cls(seeds)
         yield from program(session)
         yield from session._wait_for_the_last_window()
 
     @override
     def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
-        return ring.add(self._draw(ring.words(shape), self._keys))
+        return ring.add([stream.take(ring.words(shape)) for stream in self._streams])
 
     @override
     def deal(
         self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
     ) -> Program[Tensor]:
-        drawn = self._draw(ring.words(shape), self._keys[:-1])
+        drawn = [stream.take(ring.words(shape)) for stream in self._streams[:-1]]
         whole = value().view(ring.words(shape))
         correction = ring.add([whole, *drawn], [1] + [-1] * len(drawn))
         yield Send("deal", {self._last: _body(correction)})
@@ -225,11 +259,14 @@ def _body(words: Tensor) -> wire.Buffer:
     return words.numpy().reshape(-1).view(np.uint8).data
 
 
-def _receive(step: str, senders: list[PartyId], shape: wide.Shape) -> Program[list[Tensor]]:
-    size = 8 * math.prod(shape)
-    inbox = yield Expect(step, senders, size)
-    arrays = (np.frombuffer(_checked(inbox[peer], size, peer), np.int64) for peer in senders)
-    return [torch.from_numpy(np.require(array, None, ["A", "W"])).view(shape) for array in arrays]
+def _receive(step: str, shapes: Mapping[PartyId, wide.Shape]) -> Program[list[Tensor]]:
+    inbox = yield Expect(step, shapes.keys(), 8 * max(map(math.prod, shapes.values())))
+    tensors = []
+    for sender, shape in shapes.items():
+        words = np.frombuffer(_checked(inbox[sender], 8 * math.prod(shape), sender), np.int64)
+        usable = words.flags.aligned and words.flags.writeable  # or torch would not take it
+        tensors.append(torch.from_numpy((words if usable else words.copy()).reshape(shape)))
+    return tensors
 
 
 def _checked(body: wire.Buffer, size: int, sender: PartyId) -> wire.Buffer:

@@ -48,7 +48,7 @@ class Shared:
 
     def within(self, bound: float) -> "Shared":
         """Take a bound that mathematics gives, in place of the one that was tracked."""
-        return Shared(self.terms, self.shape, self.scale, bound, self.leads)
+        return Shared(self._terms_times(1), self.shape, self.scale, bound, self.leads)
 
     def doubled(self, times: int) -> "Shared":
         """Return x * 2^times, exactly."""
@@ -97,7 +97,8 @@ class Shared:
         return -self + other
 
     def _terms_times(self, factor: int) -> tuple[wide.Term, ...]:
-        return tuple((term[0] * factor, *term[1:]) for term in self.terms)
+        terms = ((1, self.words),) if "words" in vars(self) else self.terms  # if already added up
+        return tuple((term[0] * factor, *term[1:]) for term in terms)
 
     def _of(self, words: Tensor, bound: float) -> "Shared":
         return Shared(((1, words),), tuple(words.shape[:-1]), self.scale, bound, self.leads)

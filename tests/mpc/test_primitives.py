@@ -6,6 +6,7 @@ import pytest
 
 import falkor_torch as ft
 from falkor_torch.mpc import arithmetic, comparison, division
+from falkor_torch.mpc.shared import constant
 from tests.mpc.integers import on_shares, signed
 
 ANY = 2.0**125 * 1.9  # a bound of 126 bits
@@ -22,6 +23,13 @@ def spread(bits, count=400):
     values = [draw.getrandbits(draw.randint(1, bits)) for _ in range(count)]
     values += [0, 1, *[2**bits - 1] * 20]
     return np.array(values + [-value for value in values], object)
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    monkeypatch.setattr(
+        "falkor_torch.mpc.session._SLICED_BYTES", 2**12
+    )  # so that both ways to open are used
 
 
 def test_lift(servers):
@@ -94,9 +102,12 @@ def test_signs(servers, bits):
 
 
 def test_every_element_of_the_ring_is_inside_or_outside():
-    for x in [-1001, -1000, 0, 999, 1000, 2**127 - 1, 2**127, 2**127 + 999, 2**127 - 1000]:
-        count, _ = on_shares(lambda s, a: comparison.count_outside(s, a, 1000), ([x], 0, 1))
-        assert (count == 0) == (-1000 <= signed(x) < 1000)
+    def program(session, x):
+        holds = yield from comparison.reveal_all_negative(session, comparison.inside(x, 1000))
+        return constant(holds, 0, session.leads)
+
+    for x in [-1000, -999, 0, 999, 1000, 2**127 - 1, 2**127, 2**127 + 999, 2**127 - 1000]:
+        assert on_shares(program, ([5, x], 0, 1))[0] == (abs(signed(x)) < 1000)
 
 
 def positive(bits):

@@ -16,6 +16,8 @@ from falkor_torch.mpc import session
 from falkor_torch.parties import Expect, Send, run_together
 from tests.aggregation.federation import Federation, sent, vector
 from tests.mpc import oracle
+from tests.network.test_links import run_mesh
+from tests.test_stored_formats import V1, load
 
 RELEASE = mpc.FedAdam(lr=1, variant="falkor")
 UPDATE = vector(0.5, 1, -2, dtype=torch.float64)
@@ -261,9 +263,36 @@ def test_servers_see_only_fresh_uniform_words_and_the_dealer_none(monkeypatch, r
     assert np.unpackbits(words.view("u1")).reshape(-1, 64).mean(0) == pytest.approx(0.5, abs=0.03)
 
 
+def test_over_tls(monkeypatch):
+    monkeypatch.setattr(session, "_SLICED_BYTES", 2**10)
+    monkeypatch.setattr(session, "WINDOW_BYTES", 2**16)
+    update = {"w": torch.randn(500, dtype=torch.float64)}
+    federation = Federation(update, 2, 3, release=RELEASE)
+    total = federation.total(federation.uploads())
+    *shares, _ = (party.result() for party in run_mesh(federation.programs(total), parties=4))
+    expected = oracle.Optimizer(RELEASE).step(oracle.encoded_sum([update["w"]], [1]))
+    step = ft.reconstruct(federation.job, total, shares).step["w"]
+    assert step.numpy() == pytest.approx(expected, abs=1e-9)
+
+
 def test_a_local_federation_does_not_lose_its_state_silently():
     federation = ft.LocalFederation(UPDATE, 2, min_clients=2, release=RELEASE)
     assert copy.deepcopy(federation).job.release == RELEASE
     federation.aggregate((index, UPDATE, 1) for index in range(2))
     with pytest.raises(ft.ArgumentError, match="optimiser's state"):
         copy.deepcopy(federation)
+
+
+def test_version_1_of_an_optimisers_state(tmp_path):
+    job = load(ft.Job, "release-job")
+    store = shutil.copy(V1 / "release-store.sqlite", tmp_path)
+    federation = Federation(vector(0.5, -2, dtype=torch.float64), 2)
+    federation.job = job
+    federation.servers = [
+        ft.Server(job, load(ft.Identity, f"server-{i}"), store=store) for i in (0, 1)
+    ]
+    federation.clients = [ft.Client(job, load(ft.Identity, f"client-{i}")) for i in (0, 1)]
+    first = federation.open(load(ft.MaskedSum, "release-round-0-sum")).step["w"]
+    assert first.tolist() == [0.9801359055563807, -0.9950019249226898]
+    second = federation.open(federation.total(federation.uploads(1))).step["w"]
+    assert second.tolist() == pytest.approx([1.3279123176, -1.3422404947], abs=1e-9)

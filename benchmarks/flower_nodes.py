@@ -23,6 +23,7 @@ from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
 import falkor_torch as ft
+from falkor_torch import files
 
 
 class Nodes(InMemoryGrid):
@@ -103,7 +104,7 @@ def node_configs(
 
     def keygen(name: str) -> str:
         identity = ft.Identity.generate()
-        (folder / f"{name}.key").write_bytes(identity.to_bytes())
+        files.write_whole(folder / f"{name}.key", identity.to_buffers(), replace=True)
         (folder / f"{name}.pub").write_bytes(identity.public.to_bytes())
         return identity.id.hex()
 

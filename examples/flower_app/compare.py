@@ -106,6 +106,7 @@ def free_port() -> int:
 def keygen(stem: Path) -> str:
     """Do what `falkor keygen` does, and return the id."""
     identity = ft.Identity.generate()
+    stem.with_suffix(".key").touch(mode=0o600)
     stem.with_suffix(".key").write_bytes(identity.to_bytes())
     stem.with_suffix(".pub").write_bytes(identity.public.to_bytes())
     return identity.id.hex()

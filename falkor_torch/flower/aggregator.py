@@ -76,13 +76,13 @@ class OpenRound:
     def add(self, replies: Iterable[Message]) -> None:
         """Sum the uploads. Any other reply costs only its own client."""
         for reply in replies:
-            node = reply.metadata.src_node_id
             try:
                 self._add(reply)
-                self._helpers.note_client(node)
+                self._helpers.note_client(reply.metadata.src_node_id)
             except ProtocolError as error:
-                logger.warning("Falkor: node %d is left out: %s", node, error)
-                self._last_fault = f". Node {node} was left out: {error}"
+                fault = f"{messages.sender(reply)} was left out: {error}"
+                logger.warning("Falkor: %s", fault)
+                self._last_fault = f". Last, {fault}"
             del reply  # before the next is pulled
 
     def finish(self, grid: Grid) -> Result:

@@ -1,7 +1,9 @@
 """Flower's arrays as tensors, and back."""
 
 import hashlib
+import io
 import json
+import warnings
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ def to_record(state_dict: StateDict) -> ArrayRecord:
 
 def to_state_dict(record: ArrayRecord) -> dict[str, Tensor]:
     """Do what `record.to_torch_state_dict()` does, for bfloat16 too."""
-    return {name: to_tensor(name, array) for name, array in record.items()}
+    return {name: view(name, array).clone() for name, array in record.items()}
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -34,13 +36,19 @@ def to_array(tensor: Tensor) -> Array:
     return array
 
 
-def to_tensor(name: str, array: Array) -> Tensor:
-    """Read one array."""
+def view(name: str, array: Array) -> Tensor:
+    """Return an array's numbers where they lie, as `Array.numpy` cannot. They must not change."""
+    stream = io.BytesIO(array.data)
     try:
-        if array.dtype == _BFLOAT16:
-            return torch.from_numpy(array.numpy().view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array.numpy())
-    except (TypeError, ValueError, EOFError) as error:
+        np.lib.format.read_magic(stream)
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        numbers = np.frombuffer(array.data, dtype, offset=stream.tell())
+        numbers = numbers.reshape(shape, order="F" if fortran else "C")
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of being read-only
+            if array.dtype == _BFLOAT16:
+                return torch.from_numpy(numbers.view(np.int16)).view(torch.bfloat16)
+            return torch.from_numpy(numbers)
+    except (TypeError, ValueError) as error:
         raise EncodingError(f"{name!r} is not an array of numbers: {error}") from None
 
 
@@ -60,7 +68,7 @@ def for_numpy(record: ArrayRecord) -> ArrayRecord:
         return record
     return ArrayRecord(
         {
-            name: Array(to_tensor(name, array).float()) if array.dtype == _BFLOAT16 else array
+            name: Array(view(name, array).float()) if array.dtype == _BFLOAT16 else array
             for name, array in record.items()
         }
     )

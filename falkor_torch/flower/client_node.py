@@ -1,6 +1,6 @@
 """What a SuperNode answers when it holds private data."""
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 from torch import Tensor
 
@@ -56,7 +56,8 @@ def _update(reply: Message, job: Job, weight_key: str) -> tuple[dict[str, Tensor
         raise EncodingError(f"the reply's metric {weight_key!r} must be a whole number: {weight}")
     weight = checked_integer(weight_key, int(weight), 0, _LARGEST_SUM, EncodingError)
 
-    update = arrays.to_state_dict(*content.array_records.values()) if needs_arrays else {}
+    record = next(iter(content.array_records.values())) if needs_arrays else ArrayRecord()
+    update = {name: arrays.view(name, array) for name, array in record.items()}
     for name, _, dtype in job.layout.entries:  # numpy code widens its floats at the least excuse
         if name in update and dtype.is_floating_point and not update[name].is_complex():
             update[name] = update[name].to(dtype)

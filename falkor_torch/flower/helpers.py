@@ -121,8 +121,8 @@ class Helpers:
             else:
                 self.note_client(node)
         except ProtocolError as error:
-            logger.warning("Falkor: node %d cannot take part: %s", node, error)
-            return f". Node {node} said: {error}"
+            logger.warning("Falkor: %s cannot take part: %s", messages.sender(reply), error)
+            return f". From {messages.sender(reply)}: {error}"
         return ""
 
 

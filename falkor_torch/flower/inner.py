@@ -56,7 +56,7 @@ def settle(
         if is_integer or name in buffers or name.endswith(_STATISTICS):
             settled[name] = as_record[name]
         elif array.dtype != as_record[name].dtype:
-            settled[name] = arrays.to_array(arrays.to_tensor(name, array).to(dtype))
+            settled[name] = arrays.to_array(arrays.view(name, array).to(dtype))
         else:
             settled[name] = array
     return settled

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common.constant import SUPERLINK_NODE_ID
 
 from falkor_torch.aggregation import Share, Upload
 from falkor_torch.errors import ProtocolError
@@ -49,6 +50,12 @@ def content_with(vector: Upload | Share, **fields: bytes | list[bytes]) -> Recor
 def is_falkor(message: Message) -> bool:
     """Tell whether a message has fields."""
     return message.has_content() and RECORD in message.content.config_records
+
+
+def sender(reply: Message) -> str:
+    """Name the node that replied. For one that is lost, the SuperLink replies in its own name."""
+    node = reply.metadata.src_node_id
+    return "a node" if node == SUPERLINK_NODE_ID else f"node {node}"
 
 
 def field(message: Message, name: str, kind: type[T]) -> T:

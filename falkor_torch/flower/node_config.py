@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from falkor_torch import wire
+from falkor_torch import files, wire
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.job import MAX_CLIENTS
 from falkor_torch.aggregation.roster import read_roster
 from falkor_torch.crypto import Identity, PublicIdentity
-from falkor_torch.errors import ArgumentError, ProtocolError, checked_integer
+from falkor_torch.errors import ArgumentError, FalkorError, checked_integer
 
 Stored = TypeVar("Stored", bound=wire.Message)
 
@@ -79,10 +79,7 @@ def _path(value: object) -> Path:
 
 
 def _load(kind: type[Stored], key: str, value: object) -> Stored:
-    path = _path(value)
     try:
-        return kind.from_bytes(path.read_bytes())
-    except OSError as error:
-        raise ArgumentError(f"{key}: cannot read {path}: {error.strerror}") from None
-    except ProtocolError as error:
-        raise ArgumentError(f"{key}: {path}: {error}") from None
+        return files.load(kind, _path(value))
+    except FalkorError as error:
+        raise ArgumentError(f"{key}: {error}") from None

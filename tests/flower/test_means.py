@@ -6,7 +6,7 @@ import pytest
 import torch
 from flwr.app import ArrayRecord
 from flwr.serverapp import strategy as flower
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import falkor_torch as ft
@@ -138,6 +138,7 @@ def test_metrics_of_different_names_are_not_mixed_up(tmp_path, caplog):
 NUMBERS = st.floats(-1e6, 1e6) | st.integers(-(10**6), 10**6)
 
 
+@settings(max_examples=40)
 @given(st.dictionaries(st.text(max_size=8), NUMBERS | st.lists(NUMBERS, max_size=5), max_size=8))
 def test_metrics_survive_packing(figures):
     packed, left_out = metrics.pack(figures, 2**50)

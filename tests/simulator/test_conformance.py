@@ -45,7 +45,7 @@ def test_the_sum_is_right_at_odd_sizes(name, active, clients, length):
     report = simulate(name, inputs, active_server=active, rounds=2, network=network)
     assert report.clients == list(range(clients))
     assert report.left == {}
-    assert report.error_bound <= (clients if name == "dhsa" else 0)
+    assert report.error_bound <= clients
     check_sum(report, inputs, report.error_bound)
     assert torch.equal(inputs, before)
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from threading import Barrier
 from typing import Any
 
-import opendp.prelude as dp
 import torch
 
 import falkor_torch as ft
@@ -84,7 +83,7 @@ def run(quick: bool) -> Iterator[Row]:
                 seconds = _over_tls(deployment, range(repeats, 2 * repeats))
                 yield _limit_row(f"{name}, four processes over TLS", seconds, limit)
 
-    small, large = (2**16, 2**18) if quick else (2**18, 2**21)
+    small, large = (2**16, 3 * 2**16) if quick else (2**18, 2**21)
     used = [in_fresh_process(_working_memory, weights) for weights in (large, small)]
     name = f"FedAdam working memory, {large:,} weights vs {small:,}"
     yield memory_row(name, used[0], used[1], 0.8)
@@ -122,8 +121,9 @@ def _in_one_process(deployment: Deployment, repeats: int) -> tuple[float, str]:
 def _over_tls(deployment: Deployment, numbers: range) -> float:
     """Return the best time of the slowest party, with the handshakes."""
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in deployment.identities]
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(len(listeners), spawn) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # so that torch is imported once
+    with context.Manager() as manager, ProcessPoolExecutor(len(listeners), context) as pool:
         start = manager.Barrier(len(listeners), timeout=300)
         parties = [
             pool.submit(_party, deployment, me, listeners, numbers, start)
@@ -168,6 +168,8 @@ def _working_memory(weights: int) -> int:
 
 
 def _noise(values: int, repeats: int) -> Iterator[Row]:
+    import opendp.prelude as dp
+
     privacy, few = ft.Privacy(clip_norm=1, noise_multiplier=1), 10_000
     dp.enable_features("contrib")
     integers = dp.vector_domain(dp.atom_domain(T="i64"))

@@ -105,10 +105,11 @@ class LocalFederation:
         if self.job.works_on_shares:
             programs: list[Program[Any]] = [server.release(total) for server in self._servers]
             programs.append(deal(self.job))
+            self._rounds_opened += 1  # even to learn that there is no step spends privacy
             *shares, _ = run_together(dict(enumerate(programs))).values()
         else:
             shares = [server.share(total.cohort) for server in self._servers]
-        self._rounds_opened += 1
+            self._rounds_opened += 1
         return reconstruct(self.job, total, shares)
 
     def epsilon(self, delta: float) -> float:

@@ -145,7 +145,7 @@ def _output(job: Job, state: Attempt) -> Tensor:
         left[: len(block)] = block
         left = left[len(block) :]
     run = np.frombuffer(state.progress.finished, np.int64)
-    words[-ops.TRAILER_WORDS : -_CHECKSUMS] = torch.tensor(run)
+    words[-ops.TRAILER_WORDS : -_CHECKSUMS] = words.new_tensor(run)
     words[-_CHECKSUMS:] = words.new_tensor(ops.fold(words[:-_CHECKSUMS]))
     return words
 

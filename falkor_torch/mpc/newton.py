@@ -83,7 +83,7 @@ class Newton(Release):
 
         # An eigenvalue of fewer units than this cannot be told from the clients' rounding.
         units = math.ceil(2 * math.sqrt(clients))
-        resolution = constant(units * 2.0**-scale, scale, session.leads).within(2.0 ** (17 - scale))
+        resolution = constant(units * 2.0**-scale, scale, session.leads)
         # There is a step if all of these are negative. Each rules out a wrap in those after it.
         checks = [resolution - trace, *inside(hessian, trace + resolution)]
         checks += inside(gradient.doubled(-_STEP_BITS), trace)

@@ -40,6 +40,11 @@ def test_steps_match_float64(eigenvalues, size, servers, rng):
     assert abs(step - expected).max() < 1e-9 * abs(expected).max()
 
 
+def test_the_worst_conditioning_that_is_promised_converges(rng):
+    step, expected = solve(with_eigenvalues([2**27] * 8 + [1.01], rng), rng.normal(size=9))
+    assert step == pytest.approx(expected, abs=1e-6)
+
+
 @pytest.mark.parametrize("bits", [0, 40])
 def test_other_encodings(bits):
     update = {"gradient": torch.tensor([1.0, 2]), "hessian": torch.tensor([[200.0, 0], [0, 50]])}

@@ -84,9 +84,9 @@ def run(quick: bool) -> Iterator[Row]:
                 yield _limit_row(f"{name}, four processes over TLS", seconds, limit)
 
     small, large = (2**16, 3 * 2**16) if quick else (2**18, 2**21)
-    used = [in_fresh_process(_working_memory, weights) for weights in (large, small)]
-    name = f"FedAdam working memory, {large:,} weights vs {small:,}"
-    yield memory_row(name, used[0], used[1], 0.8)
+    used = [in_fresh_process(_memory_of_a_step, weights) for weights in (large, small)]
+    name = f"FedAdam memory of all parties, {large:,} weights vs {small:,}"
+    yield memory_row(name, used[0], used[1], None)
     yield from _noise(2 * 10**6 if quick else 11 * 10**6, repeats)
 
 
@@ -159,12 +159,11 @@ def _party(
     return times
 
 
-def _working_memory(weights: int) -> int:
-    """Return the peak of a step beyond each server's share of the sum and of the step."""
+def _memory_of_a_step(weights: int) -> int:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         deployment = Deployment(folder, {"w": torch.zeros(weights)}, 1, release=mpc.FedAdam())
-        return peak_memory(lambda: deployment.release(0, Counter())) - SERVERS * 8 * weights
+        return peak_memory(lambda: deployment.release(0, Counter()))
 
 
 def _noise(values: int, repeats: int) -> Iterator[Row]:

@@ -129,8 +129,8 @@ def _over_tls(deployment: Deployment, numbers: range) -> float:
             pool.submit(_party, deployment, me, listeners, numbers, start)
             for me in range(len(listeners))
         ]
-        times = [party.result() for party in parties]
-    return min(max(each) for each in zip(*times, strict=True))
+        times: list[list[float]] = [party.result() for party in parties]
+    return min(max(party[run] for party in times) for run in range(len(numbers)))
 
 
 def _party(

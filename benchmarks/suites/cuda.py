@@ -1,21 +1,40 @@
-"""The CUDA kernels beside one core of the same machine, and beside torch's own."""
+"""The CUDA kernels beside other GPU kernels, and beside one core of the same machine."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 
 import torch
-from torch import Tensor
 
 import falkor_torch as ft
-from benchmarks import bytewise_aes
+from benchmarks.gpu_baselines import (
+    BYTEWISE,
+    PAPER,
+    PAPER_TUNED,
+    Baseline,
+    fill_bytewise,
+    waited_for,
+)
 from benchmarks.measure import Row, best_times, random_bytes, rate_row, time_row
+from benchmarks.scaling import Timing, on_fewer_clients
 
 PAPER_SHAPE = (254_555, 186_657)
-SHAPES = (PAPER_SHAPE, (1_000, 10_302), (3, 100_000_000), (10, 11_699_136), (1_000_000, 10))
+
+# For each shape, as clients and words, its GPU baselines and their targets.
+SHAPES: dict[tuple[int, int], dict[Baseline, float | None]] = {
+    PAPER_SHAPE: {PAPER: 2, PAPER_TUNED: None, BYTEWISE: 25},
+    (1_000, 10_302): {PAPER: 20, PAPER_TUNED: None, BYTEWISE: None},
+    (1_000_000, 10): {PAPER: None, PAPER_TUNED: None, BYTEWISE: None},
+    (3, 100_000_000): {},
+    (10, 11_699_136): {},
+}
 H100_BYTES_PER_SECOND = 540e9
-_CPU_WORDS = 10**8  # the CPU gets fewer clients, and its time is scaled up
+_CPU_WORDS = 10**8
+_SECRETS = 1_000_000
+_DRAWS = 10**8
+_CIPHER_BYTES = 2**30
+_BASELINE_REPEATS = 3  # a call takes seconds
 
 
 def run(quick: bool) -> Iterator[Row]:
@@ -23,20 +42,16 @@ def run(quick: bool) -> Iterator[Row]:
     repeats = 3 if quick else 7
     card = torch.cuda.get_device_name()
     for clients, n in SHAPES:
-        gpu, cpu = _mask_sum(clients, n, repeats)
-        name, size = f"mask_sum {clients:,} x {n:,}, {card}", 8 * clients * n
-        yield rate_row(f"{name} vs a CPU core", size, gpu, cpu, None)
-        if (clients, n) == PAPER_SHAPE and "H100" in card:
-            yield rate_row(f"{name} vs the goal", size, gpu, size / H100_BYTES_PER_SECOND, 1)
+        yield from _mask_sum(clients, n, card, repeats)
 
-    secrets = random_bytes(1_000_000, 48)
+    secrets = random_bytes(_SECRETS, 48)
     on_gpu = secrets.cuda()
     gpu, cpu = best_times(
         waited_for(lambda: ft.derive_keys(on_gpu, on_gpu)),
         lambda: ft.derive_keys(secrets, secrets),
         repeats=repeats,
     )
-    yield time_row(f"derive_keys x 1,000,000, {card} vs a CPU core", gpu, cpu, None)
+    yield time_row(f"derive_keys x {_SECRETS:,}, {card} vs a CPU core", gpu, cpu, None)
 
     yield from _generators(card, repeats)
 
@@ -49,50 +64,49 @@ def run(quick: bool) -> Iterator[Row]:
         yield time_row(f"Client.mask, ResNet-18, {card} vs a CPU core", gpu, cpu, None)
 
 
+def _mask_sum(clients: int, n: int, card: str, repeats: int) -> Iterator[Row]:
+    on_cpu = random_bytes(clients, 32), random_bytes(clients, 16)
+    keys, ivs = (rows.cuda() for rows in on_cpu)
+    (ours,) = best_times(waited_for(lambda: ft.mask_sum(keys, ivs, n)), repeats=repeats)
+    size = 8 * clients * n
+
+    def versus(baseline: str, timing: Timing, cut: str, target: float | None) -> Row:
+        part = (
+            f", timed on {100 * timing.fraction:.2g}% of the {cut}" if timing.fraction < 1 else ""
+        )
+        name = f"mask_sum {clients:,} x {n:,}, {card} vs {baseline}{part}"
+        return rate_row(name, size, ours, timing.seconds, target)
+
+    for baseline, target in SHAPES[clients, n].items():
+        yield versus(baseline.name, baseline.time(keys, ivs, n, _BASELINE_REPEATS), "words", target)
+    if (clients, n) == PAPER_SHAPE and "H100" in card:
+        yield versus("the goal", Timing(size / H100_BYTES_PER_SECOND, 1), "", 1)
+    (core,) = on_fewer_clients([ft.mask_sum], *on_cpu, n, most_words=_CPU_WORDS, repeats=repeats)
+    yield versus("a CPU core", core, "clients", None)
+
+
 def _generators(card: str, repeats: int) -> Iterator[Row]:
-    n, secure, key = 10**8, ft.secure_generator(), os.urandom(32)
+    n, secure, key = _DRAWS, ft.secure_generator(), os.urandom(32)
     draws = [("random_", torch.int64, 20), ("uniform_", torch.float32, 20)]
     for op, dtype, target in [*draws, ("normal_", torch.float32, None)]:
         out = torch.empty(n, dtype=dtype, device="cuda")
+        fill_bytewise(out, key)
+        if ft.aes_ctr(out, key, bytes(16), out=out).view(torch.int32).any():
+            raise AssertionError(f"{BYTEWISE.name} differs from aes_ctr")
         ours, philox, bytewise = best_times(
             waited_for(partial(getattr(out, op), generator=secure)),
             waited_for(getattr(out, op)),
-            waited_for(partial(bytewise_aes.fill, out, key)),
+            waited_for(partial(fill_bytewise, out, key)),
             repeats=repeats,
         )
-        if ft.aes_ctr(out, key, bytes(16), out=out).view(torch.int32).any():
-            raise AssertionError("the byte-wise kernel differs from aes_ctr")
         name = f"{op}, {n:,}, {card}"
         yield rate_row(f"{name} vs torch's Philox", out.nbytes, ours, philox, None)
-        yield rate_row(f"{name} vs byte-wise AES", out.nbytes, ours, bytewise, target)
+        yield rate_row(f"{name} vs {BYTEWISE.name}", out.nbytes, ours, bytewise, target)
 
-    data = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    data = torch.empty(_CIPHER_BYTES, dtype=torch.uint8, device="cuda")
     ours, copy = best_times(
         waited_for(lambda: ft.aes_ctr(data, bytes(32), bytes(16), out=data)),
         waited_for(data.bitwise_not_),
         repeats=repeats,
     )
     yield rate_row(f"aes_ctr, 1 GiB, {card} vs a pass over its memory", len(data), ours, copy, None)
-
-
-def waited_for(call: Callable[[], object]) -> Callable[[], None]:
-    """Make a call that queues GPU work return only when that is done."""
-
-    def call_and_wait() -> None:
-        call()
-        torch.cuda.synchronize()
-
-    return call_and_wait
-
-
-def _mask_sum(clients: int, n: int, repeats: int) -> tuple[float, float]:
-    inputs: list[Tensor] = [random_bytes(clients, 32), random_bytes(clients, 16)]
-    keys, ivs = (rows.cuda() for rows in inputs)
-    few = min(clients, max(_CPU_WORDS // n, 1))
-    few_keys, few_ivs = (rows[:few] for rows in inputs)
-    gpu, cpu = best_times(
-        waited_for(lambda: ft.mask_sum(keys, ivs, n)),
-        lambda: ft.mask_sum(few_keys, few_ivs, n),
-        repeats=repeats,
-    )
-    return gpu, cpu * clients / few

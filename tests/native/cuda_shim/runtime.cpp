@@ -109,6 +109,12 @@ bool left_data_in_shared_memory(size_t first_byte) {
 
 }  // namespace shim
 
+// For callers that are not C++: sets up a small card, and returns its stream.
+extern "C" cudaStream_t start_card() {
+  shim::shared_bytes_per_block = kSharedBytesWithoutAsking;
+  return shim::only_stream();
+}
+
 void __syncthreads() { pthread_barrier_wait(&block_barrier); }
 
 size_t __cvta_generic_to_shared(const void* pointer) {

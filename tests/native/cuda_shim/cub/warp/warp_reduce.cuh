@@ -1,4 +1,4 @@
-// Stands in for the one CUB class that the kernels use.
+// Stands in for the CUB class that the kernels use.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -157,6 +158,7 @@ def run_both(folder: Path, rounds: int, clients: int, helpers: int) -> list[dict
 @click.option("--json", "as_json", is_flag=True, help="End with the figures as one line of JSON.")
 def main(quick: bool, as_json: bool) -> None:
     """Compare the two models."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that Flower is stopped too
     with tempfile.TemporaryDirectory() as folder:
         plain, secure = run_both(Path(folder), *((1, 3, 1) if quick else (3, 4, 2)))
     error = max(

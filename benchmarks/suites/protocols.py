@@ -2,7 +2,6 @@
 
 import os
 import resource
-import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +11,10 @@ from torch import Tensor
 
 from benchmarks.measure import Row, best_times, in_fresh_process, memory_row, time_row
 from falkor_torch.errors import IntegrityError
-from falkor_torch.simulator import simulate
+from falkor_torch.parties import Expect, Send
+from falkor_torch.schemes import Member, Round
+from falkor_torch.schemes.plain import Plain
+from falkor_torch.simulator import Network, simulate
 from falkor_torch.simulator.processes import run_in_processes
 
 # OLYMPIA's wall time for 64 clients of 10,000 values on an EPYC Zen 3, and the factor to beat.
@@ -34,9 +36,10 @@ def run(quick: bool) -> Iterator[Row]:
     yield time_row(f"{work}, vs the limit for 10,000 clients", seconds, 600, target)
     yield memory_row(f"{work}, memory vs the limit for 10,000 clients", memory, 4e9, target)
 
+    overhead = _overhead()
     for name in ["bonawitz"] if quick else REAL:
         for clients in [5] if quick else [5, 10, 20]:
-            yield from _beside_real_time(name, _inputs(clients, 10_000))
+            yield from _beside_real_time(name, _inputs(clients, 10_000), overhead)
 
 
 def _inputs(clients: int, length: int) -> Tensor:
@@ -56,12 +59,35 @@ def _many_clients(clients: int) -> tuple[float, int]:
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _beside_real_time(name: str, inputs: Tensor) -> Iterator[Row]:
-    real = statistics.median(run_in_processes(name, inputs, rounds=8).seconds[1:])
-    report = simulate(name, inputs, rounds=7)
-    # The real parties share this machine's cores, and the simulated ones have one each.
+class _PingPong(Plain):
+    """Passes an empty message back and forth, to find what the transport spends on one."""
+
+    TRIPS = 100
+
+    def client(self, me: Member, values: Tensor) -> Round:
+        for _ in range(self.TRIPS if me.id == 0 else 0):
+            yield from me.ask("ping", b"", 0)
+        return (yield from super().client(me, values))
+
+    def server(self, me: Member) -> Round:
+        for _ in range(self.TRIPS):
+            yield Send("ping", (yield Expect("ping", [0], 0)))
+        return (yield from super().server(me))
+
+
+def _overhead() -> float:
+    return min(run_in_processes(_PingPong, _inputs(2, 1), rounds=5).seconds) / _PingPong.TRIPS / 4
+
+
+def _beside_real_time(name: str, inputs: Tensor, overhead: float) -> Iterator[Row]:
+    real = min(run_in_processes(name, inputs, rounds=8).seconds)
     cores = len(os.sched_getaffinity(0))
-    shared = (len(inputs) * report.client_seconds + report.server_seconds) / cores
-    work = f"{name}, {len(inputs)} x 10,000, real time vs"
-    yield time_row(f"{work} simulated", real, report.seconds, None)
-    yield time_row(f"{work} simulated on {cores} cores", real, max(shared, report.seconds), None)
+    for model, network in {
+        "with a core each and no overhead": Network(),
+        f"on {cores} cores at {overhead * 1e6:.0f} µs a message": Network(
+            overhead=overhead, cores=cores
+        ),
+    }.items():
+        seconds = min(simulate(name, inputs, network=network).seconds for _ in range(3))
+        work = f"{name}, {len(inputs)} x 10,000, real time vs simulated {model}"
+        yield time_row(work, real, seconds, None)

@@ -42,6 +42,8 @@ class Phase(Generic[T]):
         self.steps: Counter[str] = Counter()
         self._running = {me: Party(me, program) for me, program in programs.items()}
         self._server, self._links, self._interfere = server, links, interfere
+        self._network = links.network
+        self._cores = [0.0] * (self._network.cores or 0)  # a heap of when each is free
         self._clock, self._compute = [0.0] * parties, [0.0] * parties
         self._sent, self._received = [0] * parties, [0] * parties
         self._events: list[tuple[float, int, Callable[[], None]]] = []
@@ -83,21 +85,26 @@ class Phase(Generic[T]):
     def _at(self, when: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._events, (when, next(self._order), event))
 
-    def _act(self, me: PartyId, prompt: Callable[[Party[T]], None] | None = None) -> None:
-        """Prompt a party, and let it run as far as it can."""
+    def _act(
+        self, me: PartyId, prompt: Callable[[Party[T]], None] | None = None, transport: float = 0.0
+    ) -> None:
+        """Prompt a party, which costs it `transport` seconds, and let it run as far as it can."""
         if (party := self._running.get(me)) is None:
             return
-        began = max(self._clock[me], self._now)
+        began = max(self._clock[me], self._now, *self._cores[:1])
         outgoing, start = [], time.thread_time()
         try:
             if prompt:
                 prompt(party)
             for envelope in party.run():
-                outgoing.append((envelope, began + time.thread_time() - start))
+                transport += self._network.overhead
+                outgoing.append((envelope, began + transport + time.thread_time() - start))
         except ProtocolError as error:
             self.aborts[me] = error.with_traceback(None)  # which would keep its vectors
-        spent = time.thread_time() - start
+        spent = transport + time.thread_time() - start
         self._clock[me] = began + spent
+        if self._cores:
+            heapq.heapreplace(self._cores, self._clock[me])
         self._compute[me] += spent
         for envelope, when in outgoing:
             self._send(envelope, when)
@@ -129,11 +136,12 @@ class Phase(Generic[T]):
         me, size = envelope.receiver, memoryview(envelope.body).nbytes
         self._received[me] += size
         complete = self._links.receive(me, size, self._now, last)
-        self._at(complete, partial(self._act, me, partial(Party.receive, envelope=envelope)))
+        receive = partial(Party.receive, envelope=envelope)
+        self._at(complete, partial(self._act, me, receive, self._network.overhead))
 
     def _close_links(self, me: PartyId, reason: str) -> None:
         """Tell the other end of each link, after all that was sent on it."""
-        if self._links.deadline is not None or self._interfere:  # which may delay messages
+        if self._network.deadline is not None or self._interfere:  # which may delay messages
             return
 
         def arrive(peer: PartyId) -> None:
@@ -146,7 +154,7 @@ class Phase(Generic[T]):
             self._at(self._links.send(me, peer, 0, self._clock[me])[0], partial(arrive, peer))
 
     def _set_deadline(self, server: Party[T]) -> None:
-        if self._links.deadline is None or server.expecting is self._timed:
+        if self._network.deadline is None or server.expecting is self._timed:
             return
         self._timed = expect = server.expecting
 
@@ -154,4 +162,4 @@ class Phase(Generic[T]):
             if server.expecting is expect:
                 self._act(server.me, Party.time_out)
 
-        self._at(self._clock[server.me] + self._links.deadline, expire)
+        self._at(self._clock[server.me] + self._network.deadline, expire)

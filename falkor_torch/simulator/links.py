@@ -7,7 +7,7 @@ from numbers import Real
 
 import numpy as np
 
-from falkor_torch.errors import ArgumentError
+from falkor_torch.errors import ArgumentError, checked_integer
 from falkor_torch.parties import PartyId
 
 
@@ -22,12 +22,16 @@ class Network:
         server_bandwidth: Of each server, in each direction.
         deadline: By default a dropout closes its link, and the server notices. With a deadline it
             falls silent, and the server waits that long at each step, for the slow ones too.
+        overhead: What each end of a message spends on its transport, as computation.
+        cores: How many all parties share, as in a test on one machine. By default each has one.
     """
 
     latency: float | Sequence[float] = 0.0
     client_bandwidth: float = math.inf
     server_bandwidth: float = math.inf
     deadline: float | None = None
+    overhead: float = 0.0
+    cores: int | None = None
 
     def __post_init__(self) -> None:
         latencies = np.asarray(self.latency)
@@ -38,6 +42,10 @@ class Network:
             and np.all(np.isfinite(latencies) & (latencies >= 0))
         ):
             raise ArgumentError("latency must be 0 or more seconds, or a list of such numbers")
+        if not (isinstance(self.overhead, Real) and 0 <= float(self.overhead) < math.inf):
+            raise ArgumentError(f"overhead must be 0 or more seconds, not {self.overhead!r}")
+        if self.cores is not None:
+            checked_integer("cores", self.cores, 1, 2**20)
         optional = () if self.deadline is None else ("deadline",)
         for name in ("client_bandwidth", "server_bandwidth", *optional):
             value = getattr(self, name)
@@ -49,7 +57,7 @@ class Links:
     """Each party's place in a network. It sends one message at a time, and receives one."""
 
     def __init__(self, network: Network, server: PartyId, parties: int, seed: int) -> None:
-        self.deadline = network.deadline
+        self.network = network
         draws = np.random.default_rng(seed).choice(np.atleast_1d(network.latency), parties)
         draws[server] = 0
         self._distance: list[float] = draws.tolist()

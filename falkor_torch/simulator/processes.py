@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import secrets
 import socket
+import struct
 import time
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
@@ -22,6 +23,8 @@ from falkor_torch.simulator.scenario import Choice, Drops, Scenario
 
 MAX_PROCESSES = 256
 _BARRIER = "barrier"
+_MOMENT = struct.Struct("<d")
+_NOTICE_SECONDS = 0.002  # for each party that must hear of the moment
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,11 +153,12 @@ def _all_phases(scenario: Scenario, me: Member, record: _Record) -> Program[None
 
 
 def _barrier(scenario: Scenario, me: Member) -> Program[float]:
-    """Wait for all that are left, and return the time."""
-    if me.id != me.setting.server:
-        yield from me.ask(_BARRIER, b"", 0)
-        return time.monotonic()
-    present = yield Expect(_BARRIER, set(scenario.parties) - {me.id}, 0, at_least=0)
-    start = time.monotonic()
-    yield Send(_BARRIER, present)
-    return start
+    """Let all that are left go on at one moment, and return it."""
+    if me.id == me.setting.server:
+        present = yield Expect(_BARRIER, set(scenario.parties) - {me.id}, 0, at_least=0)
+        start = time.monotonic() + _NOTICE_SECONDS * len(present)
+        yield Send(_BARRIER, dict.fromkeys(present, _MOMENT.pack(start)))
+        return start
+    (start,) = _MOMENT.unpack((yield from me.ask(_BARRIER, b"", _MOMENT.size)))
+    time.sleep(max(0, start - time.monotonic()))
+    return float(start)

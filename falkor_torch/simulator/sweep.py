@@ -39,6 +39,7 @@ class Point:
     client_mbps: float = math.inf
     server_mbps: float = math.inf
     deadline_ms: float = math.inf
+    overhead_ms: float = 0.0
 
 
 _COSTS = [each.name for each in fields(Cost)]
@@ -145,4 +146,5 @@ class Sweep:
             client_bandwidth=point.client_mbps * 1e6,
             server_bandwidth=point.server_mbps * 1e6,
             deadline=point.deadline_ms / 1000 if point.deadline_ms < math.inf else None,
+            overhead=point.overhead_ms / 1000,
         )

@@ -197,4 +197,5 @@ _AXES: dict[str, _Parser] = {
     "client_mbps": _limit,
     "server_mbps": _limit,
     "deadline_ms": _limit,
+    "overhead_ms": _delay,
 }

@@ -35,6 +35,9 @@ def cpu(monkeypatch):
         (Network(server_bandwidth=64_000), 4),
         (Network(0.25, client_bandwidth=8000, server_bandwidth=64_000), 8.25),
         (Network(deadline=30), 0),
+        (Network(overhead=1), 5),
+        (Network(overhead=1, cores=1), 8),
+        (Network(overhead=1, cores=2), 6),
     ],
 )
 def test_the_time_of_one_upload(cpu, network, seconds):
@@ -163,6 +166,7 @@ def test_bad_arguments_are_named(arguments, error, message):
     [
         *itertools.product(["latency"], [-1, [], [1, float("nan")], "1", [[1]]]),
         *itertools.product(["client_bandwidth", "server_bandwidth", "deadline"], [0, "1"]),
+        *itertools.product(["overhead", "cores"], [-1, "1"]),
     ],
 )
 def test_a_bad_network_is_named(name, value):

@@ -23,7 +23,7 @@ CONTEXT.set_forkserver_preload([__name__, "falkor_torch.services.funnel"])
 
 
 class Cluster:
-    """Servers named `server-0` and so on, `root`, and the funnels that `tree` gives parents."""
+    """Servers named `server-0` and so on, `root`, the funnels in `tree`, and any `dealer`."""
 
     def __init__(
         self,
@@ -38,7 +38,9 @@ class Cluster:
     ) -> None:
         self.folder = folder
         self.servers = [f"server-{index}" for index in range(servers)]
-        self.identities = {name: ft.Identity.generate() for name in (*self.servers, "root", *tree)}
+        dealers = ["dealer"] if job_options.get("release") else []
+        names = (*self.servers, "root", *tree, *dealers)
+        self.identities = {name: ft.Identity.generate() for name in names}
         self.addresses = {name: f"127.0.0.1:{free_port()}" for name in self.identities}
         self.client_identities = [ft.Identity.generate() for _ in range(clients)]
         self.processes: dict[str, BaseProcess] = {}
@@ -47,14 +49,18 @@ class Cluster:
             [self.identities[name].public for name in self.servers],
             coordinator=self.identities["root"].public,
             funnels=[self.identities[name].public for name in tree],
+            dealer=self.identities["dealer"].public if dealers else None,
             **{"min_clients": 2, **job_options},
         )
         (folder / "job").write_bytes(self.job.to_bytes())
+        addresses = [self.addresses[name] for name in self.servers]
+        peers = {"servers": addresses, "dealer": self.addresses["dealer"]} if dealers else {}
+        for name in dealers:
+            self._configure(name)
         for name in self.servers:
             roster = "\n".join(each.id.hex() for each in self.client_identities)
             (folder / f"{name}.roster").write_text(roster)
-            self._configure(name, roster=f"{name}.roster")
-        addresses = [self.addresses[name] for name in self.servers]
+            self._configure(name, roster=f"{name}.roster", **peers)
         self._configure("root", servers=addresses, **funnel_fields)
         for name, parent in tree.items():
             link = {"parent": self.addresses[parent], "parent_key": f"{parent}.pub"}
@@ -68,7 +74,7 @@ class Cluster:
     def start(self, *names: str) -> None:
         """Start services, and wait until they listen."""
         for name in names:
-            role = "server" if name in self.servers else "funnel"
+            role = "server" if name in self.servers else "dealer" if name == "dealer" else "funnel"
             process = CONTEXT.Process(target=_serve, args=(role, self.folder / name), daemon=True)
             self.processes[name] = process
             process.start()
@@ -97,8 +103,9 @@ class Cluster:
         identity = self.identities[name]
         files.write_whole(self.folder / f"{name}.key", identity.to_buffers())
         (self.folder / f"{name}.pub").write_bytes(identity.public.to_bytes())
-        fields |= {"job": "job", "identity": f"{name}.key", "store": f"{name}.store"}
-        fields |= {"listen": self.addresses[name]}
+        fields |= {"job": "job", "identity": f"{name}.key", "listen": self.addresses[name]}
+        if name != "dealer":
+            fields["store"] = f"{name}.store"
         lines = (f"{field} = {json.dumps(value)}\n" for field, value in fields.items())
         (self.folder / f"{name}.toml").write_text("".join(lines))
 

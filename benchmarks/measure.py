@@ -59,9 +59,9 @@ def memory_row(name: str, ours: float, baseline: float, target: float | None) ->
 def peak_memory(call: Callable[[], object]) -> int:
     """Return how far resident memory rises during a call. Use it in a fresh process."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _resident_peak()
+    before = resident_peak()
     call()
-    return _resident_peak() - before
+    return resident_peak() - before
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
@@ -77,9 +77,16 @@ def random_bytes(rows: int, width: int) -> Tensor:
     )
 
 
-def _resident_peak() -> int:
-    (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+def resident_peak(pid: int | None = None) -> int:
+    """Return the most memory that a process has held, by default this one."""
+    (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid or 'self'}/status").read_text())
     return int(kilobytes) * 1024
+
+
+def cpu_seconds(pid: int | None) -> float:
+    """Return how long all the threads of a process have run."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def _duration(seconds: float) -> str:

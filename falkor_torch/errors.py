@@ -20,6 +20,10 @@ class ProtocolError(FalkorError):
     """A message was malformed or refused, or a round was aborted."""
 
 
+class DropoutError(ProtocolError):
+    """A party program was aborted, since too few of its peers answered."""
+
+
 class IntegrityError(FalkorError):
     """The opened sum failed its check."""
 

@@ -8,6 +8,7 @@ from falkor_torch.cli.info import info
 from falkor_torch.cli.job import job
 from falkor_torch.cli.keys import keygen, show
 from falkor_torch.cli.serve import revoke, serve
+from falkor_torch.cli.simulate import simulate
 from falkor_torch.errors import FalkorError
 
 
@@ -19,7 +20,7 @@ class _Program(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Program, commands=[demo, info, job, keygen, revoke, serve, show])
+@click.group(cls=_Program, commands=[demo, info, job, keygen, revoke, serve, show, simulate])
 @click.version_option(__version__)
 def main() -> None:
     """Secure aggregation for federated learning in PyTorch."""

@@ -1,15 +1,18 @@
 """`falkor job new`."""
 
+import dataclasses
+import json
 from pathlib import Path
 
 import click
 
 from falkor_torch import files
-from falkor_torch.aggregation import Job
+from falkor_torch.aggregation import Job, Privacy
 from falkor_torch.cli.extras import needing
 from falkor_torch.cli.keys import FILE, describe, save
 from falkor_torch.crypto import PublicIdentity
 from falkor_torch.encoding import Encoding, StateDict
+from falkor_torch.mpc import RELEASES, Release
 
 
 @click.group()
@@ -41,6 +44,23 @@ def job() -> None:
     metavar="BOUND MAX_WEIGHT",
     help="Send 32 bits a value, for values and weights up to these.",
 )
+@click.option(
+    "--privacy",
+    type=(float, float),
+    metavar="CLIP_NORM NOISE_MULTIPLIER",
+    help="Clip updates, and add noise.",
+)
+@click.option(
+    "--release", type=click.Choice(list(RELEASES)), help="Open only this step, and not the mean."
+)
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=JSON",
+    help="An argument of the release, such as lr=0.1.",
+)
+@click.option("--dealer", type=FILE, help="The dealer's .pub file, for --release.")
 def new(
     output: Path,
     model: Path,
@@ -51,10 +71,16 @@ def new(
     max_clients: int,
     fraction_bits: int | None,
     compact: tuple[float, int] | None,
+    privacy: tuple[float, float] | None,
+    release: str | None,
+    settings: tuple[str, ...],
+    dealer: Path | None,
 ) -> None:
     """Write a new job to OUTPUT, and describe it."""
     if compact and fraction_bits is not None:
         raise click.UsageError("--compact chooses its own precision; leave out --fraction-bits")
+    if bool(release) != bool(dealer) or (settings and not release):
+        raise click.UsageError("--release and --dealer go together, and --set needs both")
     encoding = Encoding() if fraction_bits is None else Encoding(fraction_bits)
     made = Job(
         _read_model(model),
@@ -62,11 +88,28 @@ def new(
         min_clients=min_clients,
         max_clients=max_clients,
         encoding=Encoding.compact(bound=compact[0], max_weight=compact[1]) if compact else encoding,
+        privacy=Privacy(clip_norm=privacy[0], noise_multiplier=privacy[1]) if privacy else None,
+        release=_release(release, settings) if release else None,
+        dealer=_public(dealer) if dealer else None,
         coordinator=_public(coordinator),
         funnels=map(_public, funnels),
     )
     save(output, made)
     click.echo(describe(made))
+
+
+def _release(name: str, settings: tuple[str, ...]) -> Release:
+    known, arguments = [field.name for field in dataclasses.fields(RELEASES[name])], {}
+    for key, _, value in (setting.partition("=") for setting in settings):
+        if key not in known:
+            raise click.UsageError(f"--set {key}: {name} takes {', '.join(known)}")
+        try:
+            arguments[key] = json.loads(value)
+        except ValueError:
+            raise click.UsageError(
+                f'--set {key}: write the value as JSON, such as 0.1, \'"text"\' or \'["a", "b"]\''
+            ) from None
+    return RELEASES[name](**arguments)
 
 
 def _public(path: Path) -> PublicIdentity:

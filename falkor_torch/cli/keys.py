@@ -12,15 +12,16 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.argument("name")
-def keygen(name: str) -> None:
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+def keygen(names: tuple[str, ...]) -> None:
     """Make an identity, NAME.key, and its public half, NAME.pub. Print its id."""
-    identity, stem = Identity.generate(), name.removesuffix(".key")
-    private, public = Path(f"{stem}.key"), Path(f"{stem}.pub")
-    refuse_to_replace(public)
-    save(private, identity, mode=0o600)
-    save(public, identity.public)
-    click.echo(identity.id.hex())
+    for name in names:
+        identity, stem = Identity.generate(), name.removesuffix(".key")
+        private, public = Path(f"{stem}.key"), Path(f"{stem}.pub")
+        refuse_to_replace(public)
+        save(private, identity, mode=0o600)
+        save(public, identity.public)
+        click.echo(identity.id.hex())
 
 
 @click.command()
@@ -45,6 +46,8 @@ def describe(job: Job) -> str:
         ("model", f"{len(job.layout.entries):,} tensors, {job.layout.words:,} values"),
         ("upload", f"{8 * job.words:,} bytes"),
         ("encoding", repr(job.encoding)),
+        ("privacy", repr(job.privacy) if job.privacy else "no noise"),
+        ("release", repr(job.release) if job.release else "the mean"),
         ("clients", f"{job.min_clients:,} to {job.max_clients:,} a round"),
         *((f"server {index}", server.id.hex()) for index, server in enumerate(job.servers)),
         *(("coordinator", party.id.hex()) for party in [job.coordinator] if party),

@@ -38,6 +38,16 @@ def funnel(config: Path) -> None:
     funnel.serve(FunnelConfig.read(config))
 
 
+@serve.command()
+@click.argument("config", type=FILE)
+def dealer(config: Path) -> None:
+    """Deal the randomness that the servers need for work on shares."""
+    with needing("services"):
+        from falkor_torch.services import dealer
+        from falkor_torch.services.config import DealerConfig
+    dealer.serve(DealerConfig.read(config))
+
+
 @click.command()
 @click.argument("config", type=FILE)
 @click.argument("ids", nargs=-1, required=True)

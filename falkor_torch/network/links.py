@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from aiohttp import web
@@ -30,9 +30,15 @@ class Peer(NamedTuple):
 
 
 class Switchboard:
-    """Runs programs for a service, whose peers reach them by the name of a session."""
+    """Runs programs for a service, whose peers reach them by the name of a session.
 
-    def __init__(self, service: Service) -> None:
+    `on_dial` is told the caller's id and the session of each dial, and may start that session.
+    """
+
+    def __init__(
+        self, service: Service, on_dial: Callable[[bytes, str], None] | None = None
+    ) -> None:
+        self._on_dial = on_dial
         self._service = service
         self._awaited: dict[tuple[str, bytes], asyncio.Future[Link]] = {}
         self._endings: dict[str, asyncio.Event] = {}
@@ -43,11 +49,10 @@ class Switchboard:
         program: Program[T],
         me: PartyId,
         peers: Mapping[PartyId, Peer],
-        session: bytes,
+        name: str,
         timeout: float,
     ) -> T:
         """Link with the peers and run. One that is not linked within `timeout` has dropped out."""
-        name = hashlib.sha256(session).hexdigest()
         if name in self._endings:
             raise BusyError("that session is running already")
         self._endings[name] = asyncio.Event()
@@ -88,6 +93,8 @@ class Switchboard:
 
     async def _answer(self, call: Call) -> web.StreamResponse:
         session = call.request.match_info["session"]
+        if self._on_dial is not None:
+            self._on_dial(call.caller, session)
         arrival = self._awaited.pop((session, call.caller), None)
         if arrival is None:
             raise BusyError("no running session awaits this caller")
@@ -138,6 +145,6 @@ def run_over_tls(
             if listen is not None:
                 listener = Address.parse(listen).bind() if isinstance(listen, str) else listen
                 await stack.enter_async_context(service.listening(listener))
-            return await switchboard.run(program, me, peers, session, timeout)
+            return await switchboard.run(program, me, peers, "only", timeout)
 
     return block_on(run())

@@ -149,6 +149,8 @@ async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
         except refusals.BusyError:
             heard = time.monotonic()
         except NetworkError as error:
+            if patience == 0:
+                raise
             if time.monotonic() - heard >= patience:
                 raise NetworkError(f"{error}. Gave up after {patience:g} s.") from None
         await asyncio.sleep(next(waits))

@@ -26,7 +26,8 @@ _UNFLUSHED_BYTES = 2**20  # what those may still hold when a reply has been writ
 _STOP_SECONDS = 2
 _log = logging.getLogger("falkor_torch")
 
-Handler: TypeAlias = Callable[["Call"], Awaitable[Sequence[Buffer] | web.StreamResponse | None]]
+Reply: TypeAlias = Sequence[Buffer] | web.StreamResponse | None
+Handler: TypeAlias = Callable[["Call"], Awaitable[Reply]]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from falkor_torch.errors import ProtocolError
+from falkor_torch.errors import DropoutError, ProtocolError
 from falkor_torch.parties.program import Expect, Inbox, PartyId, Program, Send
 from falkor_torch.wire import Buffer
 
@@ -139,7 +139,7 @@ class Party(Generic[T]):
         if len(inbox) < needed:
             self._program.close()
             causes = "".join(f"; party {peer} {faults[peer]}" for peer in sorted(faults)[:3])
-            raise ProtocolError(
+            raise DropoutError(
                 f"party {self.me} aborted at the step {expect.step!r}: it needs {needed:,} "
                 f"messages and has {len(inbox):,}{causes}"
             )

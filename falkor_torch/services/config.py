@@ -104,12 +104,34 @@ class ServerConfig(Config):
     store: _Path
     roster: _Path
     device: Annotated[torch.device, PlainValidator(ops.checked_device)] = torch.device("cpu")
+    servers: tuple[_Address, ...] = ()
+    dealer: _Address | None = None
+    patience_seconds: _Seconds = 600
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._check_role("one of the job's servers", self.job.servers)
         if self.job.coordinator is None:
             raise ArgumentError("'job' names no coordinator; make it with falkor job new")
+        if self.job.works_on_shares:
+            self._check_servers(self.servers)
+            if self.job.dealer is None or self.dealer is None:
+                raise ArgumentError("a job with a release needs a dealer, and 'dealer' its address")
+        elif self.servers or self.dealer:
+            raise ArgumentError("'servers' and 'dealer' are for a job with a release; remove them")
+        return self
+
+
+class DealerConfig(Config):
+    """For `falkor serve dealer`."""
+
+    patience_seconds: _Seconds = 600
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_role("the job's dealer", (self.job.dealer,))
+        if not self.job.works_on_shares:
+            raise ArgumentError("'job' has no release, so it needs no dealer")
         return self
 
 

@@ -10,7 +10,7 @@ import os
 import shutil
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,14 +64,16 @@ class Ledger:
         self._funnel: Funnel | None = None
         self._serial = 0
         self.children: frozenset[bytes] = frozenset()
-        with self._reporting_errors():
+        with self._reporting_errors(), ExitStack() as held:
             folder.mkdir(mode=0o700, exist_ok=True)
-            self._lock = os.open(folder, os.O_RDONLY)
+            lock = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, lock)
             try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StoreError(f"another funnel is using {folder}; give each its own") from None
             self._database = Database(folder / "funnel.sqlite", _SCHEMA)
+            held.callback(self._database.close)
             self._claim()
             for draft in folder.glob(".unfinished-*"):
                 shutil.rmtree(draft)
@@ -79,7 +81,8 @@ class Ledger:
                 self._sum_file(serial).touch(mode=0o600)
             files.sync_folder(folder)
             files.sync_folder(folder.parent)
-        self._load()
+            self._load()
+            self._held = held.pop_all()
 
     def nonce_of(self, client: bytes) -> bytes | None:
         """Return the nonce of a client's upload. Any thread may ask, unless that is in `add`."""
@@ -144,8 +147,7 @@ class Ledger:
 
     def close(self) -> None:
         """Release the folder."""
-        self._database.close()
-        os.close(self._lock)
+        self._held.close()
 
     def _fold(self, funnel: Funnel, item: Upload | ChildSum) -> list[tuple[bytes | None, bytes]]:
         if isinstance(item, ChildSum):

@@ -119,7 +119,8 @@ class Root:
             result = await asyncio.to_thread(
                 reconstruct, job, total, await self.servers.shares(total)
             )
-            await station.scribe.do(station.ledger.publish, Published(number, result).to_buffers())
+            published = Published.of(job, number, result)
+            await station.scribe.do(station.ledger.publish, published.to_buffers())
             await self._move(number, {Phase.SEALED}, Phase.DONE)
 
     async def _move(self, number: int, from_: set[Phase], to: Phase, detail: str = "") -> None:

@@ -2,22 +2,26 @@
 
 import asyncio
 import functools
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable
 from pathlib import Path
 
 import torch.distributed
+from torch import Tensor
 
 from falkor_torch import distributed, ops
 from falkor_torch.aggregation import Cohort, Enrolment, Server, Share
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.roster import read_roster
-from falkor_torch.errors import ArgumentError, NetworkError
-from falkor_torch.network.refusals import BusyError, ForbiddenError
-from falkor_torch.network.service import Call
+from falkor_torch.errors import ArgumentError, NetworkError, ProtocolError
+from falkor_torch.network.refusals import ForbiddenError
+from falkor_torch.network.remote import Caller
+from falkor_torch.network.service import Call, Handler, Reply
 from falkor_torch.services import sizes
 from falkor_torch.services.config import ServerConfig
-from falkor_torch.services.notices import number_in
+from falkor_torch.services.errand import Errand
+from falkor_torch.services.notices import NO_ROUND, number_in
 from falkor_torch.services.process import Process, log
+from falkor_torch.services.release_routes import ReleaseRoutes
 from falkor_torch.wire import Buffer
 
 
@@ -29,7 +33,14 @@ def serve(config: ServerConfig) -> None:
     secret = config.identity.derive(b"falkor/v1/workers" + config.job.digest, 32)
     with distributed.workers(config.device, secret=secret) as mask_sum:
         if mask_sum is not None:
-            asyncio.run(_serve(config, mask_sum))
+            asyncio.run(_serve(config, functools.partial(_spread, mask_sum)))
+
+
+def _spread(mask_sum: distributed.MaskSum, keys: Tensor, ivs: Tensor, n: int) -> Tensor:
+    try:
+        return mask_sum(keys, ivs, n)
+    except ProtocolError as error:  # the root would fail the round, which a restart can finish
+        raise NetworkError(str(error)) from None
 
 
 async def _serve(config: ServerConfig, mask_sum: distributed.MaskSum | None) -> None:
@@ -41,20 +52,23 @@ async def _serve(config: ServerConfig, mask_sum: distributed.MaskSum | None) -> 
             "and find that store.",
             config.store,
         )
-    with (
-        Server(
-            config.job,
-            config.identity,
-            device=config.device,
-            store=config.store,
-            roster=roster,
-            mask_sum=mask_sum,
-        ) as server,
-        ThreadPoolExecutor(1) as worker,
-    ):
+    with Server(
+        config.job,
+        config.identity,
+        device=config.device,
+        store=config.store,
+        roster=roster,
+        mask_sum=mask_sum,
+    ) as server:
         process = Process("server", config)
-        _Routes(process, server, worker)
-        await process.serve()
+        routes = _Routes(process, server)
+        async with Caller(config.identity, config.job.digest) as caller:
+            if config.job.works_on_shares:
+                release = ReleaseRoutes(process.service, config, server, caller)
+                routes.add("GET", "/ready", release.check_ready)
+                routes.add("PUT", "/releases/{attempt}", release.start)
+                routes.add("GET", "/releases/{attempt}", release.give_output)
+            await process.serve()
 
 
 class _LiveRoster:
@@ -75,58 +89,49 @@ class _LiveRoster:
 
 
 class _Routes:
-    def __init__(self, process: Process, server: Server, worker: ThreadPoolExecutor) -> None:
+    def __init__(self, process: Process, server: Server) -> None:
+        self._service = process.service
         self._server = server
-        self._worker = worker
-        self._computing: tuple[bytes, asyncio.Future[Share]] | None = None
-        self._answered = -1
-        process.gauge("round", "The last round answered since the start", lambda: self._answered)
-        process.service.route("POST", "/enrolments", self._enrol)
-        process.service.route("GET", "/clients", self._list_clients)
-        process.service.route("PUT", "/rounds/{number}", self._open_round)
-        process.service.route("POST", "/shares", self._share)
+        self._sharing = Errand[Share]()
+        self._opened = NO_ROUND
+        process.gauge("round", "The last round opened since the start", lambda: self._opened)
+        self.add("POST", "/enrolments", self._enrol)
+        self.add("GET", "/clients", self._list_clients)
+        self.add("PUT", "/rounds/{number}", self._open_round)
+        self.add("POST", "/shares", self._share)
+
+    def add(self, method: str, path: str, handler: Handler) -> None:
+        """Serve a path to the coordinator alone."""
+
+        def guarded(call: Call) -> Awaitable[Reply]:
+            coordinator = self._server.job.coordinator
+            if coordinator is None or call.caller != coordinator.id:
+                raise ForbiddenError("a server answers only the job's coordinator; call the root")
+            return handler(call)
+
+        self._service.route(method, path, guarded)
 
     async def _enrol(self, call: Call) -> None:
-        self._check_caller(call)
         async with call.body(sizes.SMALL) as body:
             enrolment = Enrolment.from_bytes(body)
         await asyncio.to_thread(self._server.enrol, enrolment)
         log.info("enrolled client %s", enrolment.client.hex())
 
     async def _list_clients(self, call: Call) -> list[Buffer]:
-        self._check_caller(call)
         return [(await asyncio.to_thread(self._server.enrolled)).packed]
 
     async def _open_round(self, call: Call) -> list[Buffer]:
-        self._check_caller(call)
         round_ = self._server.job.round(number_in(call, "number"))
         clients = await asyncio.to_thread(self._server.open_round, round_)
+        self._opened = round_.number
         log.info("round %d is open to %d clients", round_.number, len(clients))
         return [clients.packed]
 
     async def _share(self, call: Call) -> list[Buffer]:
-        """Answer when the share is ready. The work goes on while the caller asks again."""
-        self._check_caller(call)
         async with call.body(sizes.cohort(self._server.job)) as body:
             cohort = Cohort.from_bytes(body)
-        if self._computing is None or self._computing[0] != cohort.digest:
-            if self._computing is not None and not self._computing[1].done():
-                raise BusyError("the server is working on another cohort")
-            work = self._worker.submit(self._server.share, cohort)
-            self._computing = cohort.digest, asyncio.wrap_future(work)
-        computing = self._computing
-        async with call.waiting("the share is not ready yet"):
-            await asyncio.wait([computing[1]])
-        if self._computing is computing:
-            self._computing = None
-        share = computing[1].result()
-        self._answered = cohort.round.number
+        name = cohort.digest.hex()
+        self._sharing.start(name, lambda: asyncio.to_thread(self._server.share, cohort))
+        share = await self._sharing.collect(name, call)
         log.info("answered round %d for %d clients", cohort.round.number, len(cohort))
         return await asyncio.to_thread(share.to_buffers)
-
-    def _check_caller(self, call: Call) -> None:
-        coordinator = self._server.job.coordinator
-        if coordinator is None or call.caller != coordinator.id:
-            raise ForbiddenError(
-                "a server answers only the job's coordinator; call the root funnel"
-            )

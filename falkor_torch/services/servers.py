@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import operator
-from collections.abc import Coroutine, Iterable, Sequence
-from typing import TypeVar
+import secrets
+from collections.abc import Sequence
 
 from falkor_torch.aggregation import Enrolment, Job, MaskedSum, Share
 from falkor_torch.aggregation.client_set import ClientSet
@@ -12,8 +12,7 @@ from falkor_torch.errors import ProtocolError
 from falkor_torch.network import Address
 from falkor_torch.network.remote import Caller, Remote, persist
 from falkor_torch.services import sizes
-
-T = TypeVar("T")
+from falkor_torch.wire import Buffer
 
 
 class Servers:
@@ -42,26 +41,31 @@ class Servers:
 
     async def shares(self, total: MaskedSum) -> list[Share]:
         """Return every server's share, however long they work on it."""
-        body, limit = total.cohort.to_buffers(), sizes.share(self._job)
-
-        async def share(server: Remote) -> Share:
-            ask = functools.partial(server.request, "POST", "/shares", body, limit=limit)
-            return await asyncio.to_thread(Share.from_bytes, await persist(ask, 0))
-
-        return await _all(map(share, self._remotes.values()))
+        if self._job.works_on_shares:
+            path = f"/releases/{secrets.token_hex(16)}"
+            await self._ask_all("GET", "/ready")
+            await self._ask_all("PUT", path, total.to_buffers())
+            replies = await self._ask_all("GET", path, limit=sizes.share(self._job))
+        else:
+            body = total.cohort.to_buffers()
+            replies = await self._ask_all("POST", "/shares", body, sizes.share(self._job))
+        return [await asyncio.to_thread(Share.from_bytes, reply) for reply in replies]
 
     async def _common_clients(self, method: str, path: str) -> ClientSet:
-        lists = await _all(
-            r.request(method, path, limit=sizes.CLIENTS) for r in self._remotes.values()
-        )
+        lists = await self._ask_all(method, path, limit=sizes.CLIENTS)
         return functools.reduce(operator.and_, (ClientSet(bytes(each)) for each in lists))
 
-
-async def _all(coroutines: Iterable[Coroutine[object, None, T]]) -> list[T]:
-    """Run side by side. The first error cancels the rest, and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(each) for each in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]
+    async def _ask_all(
+        self, method: str, path: str, body: Sequence[Buffer] = (), limit: int = 0
+    ) -> list[memoryview]:
+        """Ask side by side, and wait for the busy. The first error cancels the rest."""
+        asks = (
+            functools.partial(remote.request, method, path, body, limit=limit)
+            for remote in self._remotes.values()
+        )
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(persist(ask, patience=0)) for ask in asks]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]

@@ -15,7 +15,7 @@ def cohort(job: Job) -> int:
 
 def share(job: Job) -> int:
     """Return the limit for a share."""
-    return SMALL + 8 * job.words
+    return SMALL + 8 * job.share_words
 
 
 def masked_sum(job: Job) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from falkor_torch import wire
-from falkor_torch.aggregation import Result
+from falkor_torch.aggregation import Job, Result
 from falkor_torch.encoding import Layout, StateDict
 
 
@@ -42,20 +42,35 @@ class Published(wire.Message):
     KIND = wire.Kind.RESULT
 
     number: int
-    result: Result
+    clients: int
+    weight: int  # 0 for a step, whose weight is hidden
+    tensors: dict[str, Tensor] = field(repr=False)
+
+    @classmethod
+    def of(cls, job: Job, number: int, result: Result) -> Self:
+        """Take a result apart."""
+        if job.works_on_shares:
+            return cls(number, result.clients, 0, result.step)
+        return cls(number, result.clients, result.weight, result.mean)
+
+    @property
+    def result(self) -> Result:
+        """The result again."""
+        if self.weight == 0:
+            return Result(None, None, self.clients, self.tensors)
+        return Result(self.tensors, self.weight, self.clients)
 
     @override
     def write(self, writer: wire.Writer) -> None:
         writer.integer(self.number)
-        writer.integer(self.result.weight)
-        writer.integer(self.result.clients)
-        Model(self.result.mean).write(writer)
+        writer.integer(self.clients)
+        writer.integer(self.weight)
+        Model(self.tensors).write(writer)
 
     @classmethod
     @override
     def read(cls, reader: wire.Reader) -> Self:
-        number, weight, clients = reader.integer(), reader.integer(), reader.integer()
-        return cls(number, Result(_read_tensors(reader), weight, clients))
+        return cls(reader.integer(), reader.integer(), reader.integer(), _read_tensors(reader))
 
 
 def context_of(model: wire.Buffer) -> bytes:

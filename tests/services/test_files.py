@@ -1,0 +1,159 @@
+"""Keys, jobs, configs and a funnel's store."""
+
+import contextlib
+import os
+
+import pytest
+import safetensors.torch
+import torch
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+import falkor_torch as ft
+from benchmarks.cluster import Cluster
+from falkor_torch import cli, files, mpc
+from falkor_torch.services.config import FunnelConfig, ServerConfig
+from falkor_torch.services.ledger import Ledger
+from falkor_torch.services.notices import Plan
+from tests.services.parties import MODEL, upload_of
+
+
+def falkor(command, code=0):
+    done = CliRunner().invoke(cli.main, command.split(), catch_exceptions=False)
+    assert done.exit_code == code, done.output
+    return done.output
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    """Files alone: nothing is started."""
+    monkeypatch.chdir(tmp_path)
+    return Cluster(tmp_path, MODEL, 2, tree={"leaf": "root"})
+
+
+def test_keygen_writes_a_private_file_and_never_replaces_one(cluster, tmp_path):
+    printed = falkor("keygen new")
+    assert printed.strip() == files.load(ft.Identity, "new.key").id.hex()
+    assert printed == falkor("show new.pub") == falkor("show new.key")
+    assert (tmp_path / "new.key").stat().st_mode & 0o777 == 0o600
+    os.remove("new.pub")
+    assert "never replaced" in falkor("keygen new", 1)
+    assert "cannot write" in falkor("keygen nowhere/new", 1)
+    os.chmod("new.key", 0o644)
+    assert "chmod 600" in falkor("show new.key", 1)
+
+
+def test_job_new(cluster):
+    safetensors.torch.save_file({"b": torch.ones(2, 3).bfloat16(), "a": torch.tensor(1)}, "model")
+    command = "job new {} --model model --server server-0.pub --server server-1.pub "
+    command += "--coordinator root.pub --funnel leaf.pub --min-clients 3"
+    assert falkor(command.format("a") + " --compact 4 100") == falkor("show a")
+    job = files.load(ft.Job, "a")
+    assert (job.servers, job.funnels, job.min_clients) == (
+        cluster.job.servers,
+        cluster.job.funnels,
+        3,
+    )
+    assert job.encoding == ft.Encoding.compact(bound=4, max_weight=100)
+    assert ("b", (2, 3), torch.bfloat16) in job.layout.entries
+    assert "never replaced" in falkor(command.format("a"), 1)
+    for old, new, cause in [
+        ("model model", "model job", "not a safetensors file"),
+        (
+            "server-1.pub",
+            "server-1.key",
+            "server-1.key: expected a message of kind 'public identity'",
+        ),
+        ("server-1.pub", "server-0.pub", "repeats a key"),
+    ]:
+        assert cause in falkor(command.format("b").replace(old, new), 1)
+
+
+def test_job_new_with_noise_and_a_release(cluster):
+    safetensors.torch.save_file({"w": torch.ones(2), "mean": torch.ones(2)}, "model")
+    command = "job new a --model model --server server-0.pub --server server-1.pub --min-clients 3 "
+    command += "--coordinator root.pub --privacy 1 0.5 --release FedAdam"
+    assert "go together" in falkor(command, 2)
+    command += " --dealer leaf.pub --set"
+    assert "FedAdam takes lr" in falkor(f"{command} rate=1", 2)
+    assert "as JSON" in falkor(f"{command} lr=0,1", 2)
+    assert "lr" in falkor(f'{command} lr="x"', 1)
+    falkor(f'{command} lr=0.25 --set buffers=["mean"]')
+    job = files.load(ft.Job, "a")
+    assert job.release == mpc.FedAdam(lr=0.25, buffers=["mean"])
+    assert job.privacy == ft.Privacy(clip_norm=1, noise_multiplier=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("server-0", "roster =", "rooster =", "'roster' is missing; 'rooster' is unknown"),
+        ("server-0", '"job"', "job", "not valid TOML.*line 2"),
+        ("server-0", '"job"', '"nothing"', "'job': cannot read .*nothing"),
+        ("server-0", '"job"', "7", "'job': give a path"),
+        ("server-0", "server-0.key", "root.key", "'identity'.* not one of the job's servers"),
+        ("server-0", '"127.0.0.1', '"http://127.0.0.1', "'listen'.*no plain http"),
+        ("server-0", "listen", 'device = "tpu"\nlisten', "'device'"),
+        (
+            "server-0",
+            "listen",
+            "limits.memory = 1\nlisten",
+            "'limits.memory' is unknown.*memory_mb",
+        ),
+        ("server-0", "listen", "limits.memory_mb = 0\nlisten", "'limits': memory_mb must be"),
+        ("root", '["', '["a:1", "', "'servers' must have the addresses of the job's 2"),
+        ("root", "root.key", "leaf.key", "'identity'.* not the job's coordinator"),
+        ("root", "listen", 'patience_seconds = "1"\nlisten', "'patience_seconds'"),
+        ("leaf", "root.pub", "server-0.pub", "'parent_key' must be"),
+        ("leaf", 'listen = "127.0.0.1', 'listen = "0.0.0.0', "'address' must say"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_field(cluster, tmp_path, name, old, new, cause):
+    path = tmp_path / f"{name}.toml"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ft.ArgumentError, match=f"{name}.toml.*{cause}"):
+        (ServerConfig if name == "server-0" else FunnelConfig).read(path)
+
+
+def test_a_config_from_windows_means_the_same_from_any_folder(cluster, tmp_path, monkeypatch):
+    path = tmp_path / "server-0.toml"
+    clean = ServerConfig.read(path)
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    monkeypatch.chdir("/")
+    assert ServerConfig.read(path) == clean
+    assert clean.store == tmp_path / "server-0.store"
+
+
+def test_any_fields_make_a_config_or_a_clear_error(cluster, tmp_path):
+    path = tmp_path / "leaf.toml"
+    lines = path.read_text().splitlines()
+    values = st.sampled_from(
+        ['""', '"."', "-1", "nan", "true", "[]", "[1]", "{a = 1}", "2027-01-01"]
+    )
+
+    @given(st.sampled_from([*FunnelConfig.model_fields, "limits.connections"]), values)
+    def check(field, value):
+        kept = [line for line in lines if not line.startswith(f"{field} ")]
+        path.write_text("\n".join([*kept, f"{field} = {value}"]))
+        with contextlib.suppress(ft.ArgumentError):
+            assert FunnelConfig.read(path).job == cluster.job
+
+    check()
+
+
+def test_a_funnels_store_is_its_own_and_is_checked(cluster, tmp_path):
+    folder, me, upload = tmp_path / "store", b"me", upload_of(cluster, 0)
+    ledger = Ledger(folder, cluster.job, me)
+    ledger.begin(Plan(number=0, context=upload.round.context), b"model")
+    assert ledger.add([upload, upload]) == [None, None]
+    with pytest.raises(ft.StoreError, match="another funnel is using"):
+        Ledger(folder, cluster.job, me)
+    ledger.close()
+    with pytest.raises(ft.StoreError, match="another job or funnel"):
+        Ledger(folder, cluster.job, b"other")
+    with contextlib.closing(Ledger(folder, cluster.job, me)) as ledger:
+        assert torch.equal(ledger.total().words, upload.words)
+    os.truncate(folder / "sum-1", 80)
+    with pytest.raises(ft.StoreError, match="sum-1 is damaged"):
+        Ledger(folder, cluster.job, me)

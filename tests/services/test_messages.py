@@ -1,0 +1,56 @@
+"""The services' own decoders, and the sums that a plan does."""
+
+import contextlib
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import falkor_torch as ft
+from falkor_torch.aggregation.client_set import ClientSet
+from falkor_torch.services.notices import Invitation, Node, Phase, Plan, Report, Status
+from falkor_torch.services.tensors import Model
+
+NODE = Node(id=b"\xff" * 16, parent=bytes(16), address="[::1]:1")
+NOTICES = [
+    Report(nodes=(NODE,), number=3, clients=9),
+    Status(number=3, context=b"\0", phase=Phase.OPEN, clients=1, funnels=(NODE,), detail="é"),
+    Invitation(action="train", number=2**63 - 1, leaf=NODE),
+    Plan(number=1, admitted=bytes(range(32)), nodes=(NODE,), deadline=1.5),
+]
+
+
+@pytest.mark.parametrize("notice", NOTICES, ids=lambda notice: type(notice).__name__)
+@given(st.data())
+def test_a_damaged_notice_is_refused_or_is_another_notice(notice, data):
+    text, kind = notice.to_bytes(), type(notice)
+    assert kind.from_bytes(text) == notice
+    at = data.draw(st.integers(0, len(text)))
+    with contextlib.suppress(ft.ProtocolError):
+        found = kind.from_bytes(text[:at] + data.draw(st.binary(max_size=3)) + text[at + 1 :])
+        assert kind.from_bytes(found.to_bytes()) == found
+
+
+def test_a_model_of_any_form_arrives_whole():
+    tied = torch.randn(3, 4)
+    state = torch.nn.BatchNorm1d(2).state_dict()
+    state.update(a=tied, b=tied.T, c=tied[::2, 0], d=torch.empty(0, 3), e=tied.bfloat16())
+    state.update(
+        f=torch.randn(2, dtype=torch.complex128).conj(), g=tied > 0, h=tied[0, :1].expand(5)
+    )
+    copy = Model.from_bytes(Model(state).to_bytes()).state
+    torch.testing.assert_close(copy, state, rtol=0, atol=0)
+    assert (list(copy), copy._metadata) == (list(state), state._metadata)
+
+
+@given(st.integers(1, 5), st.integers(2, 20), st.integers(2, 20))
+def test_the_leaves_share_the_clients_and_the_room(leaves, clients, max_clients):
+    nodes = [Node(id=bytes([n]), parent=b"root", address="a:1") for n in range(leaves)]
+    ids = [bytes([n]) + bytes(15) for n in range(clients)]
+    plan = Plan(admitted=ClientSet.of(ids).packed, nodes=nodes)
+    dealt = Counter(plan.leaf_of(client).id for client in ids)
+    room = {node.id: plan.room_at(node.id, max_clients) for node in nodes}
+    assert sum(room.values()) == max_clients
+    assert sum(min(dealt[leaf], room[leaf]) for leaf in room) == min(clients, max_clients)

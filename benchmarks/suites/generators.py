@@ -55,17 +55,35 @@ def run(quick: bool) -> Iterator[Row]:
         yield _beside_torch(f"randperm, {n:,}", partial(torch.randperm, n), n, repeats, 1)
 
     n, floats = _LARGE, torch.rand(_LARGE)
+    strided, hundreds = torch.zeros(n, 2)[:, 0], torch.full((n,), 100.0)
     others: dict[str, Callable[..., object]] = {
         "random_(1000)": partial(floats.long().random_, 1000),
+        "random_(10^12)": partial(floats.long().random_, 10**12),
+        "uniform_, bfloat16": floats.bfloat16().uniform_,
+        "uniform_, strided": strided.uniform_,
+        "normal_, float64": floats.double().normal_,
+        "normal_, bfloat16": floats.bfloat16().normal_,
+        "normal_, strided": strided.normal_,
+        "normal, tensors": partial(torch.normal, floats, floats),
+        "log_normal_": floats.clone().log_normal_,
+        "cauchy_": floats.clone().cauchy_,
         "exponential_": floats.clone().exponential_,
+        "geometric_": partial(floats.clone().geometric_, 0.3),
         "bernoulli_(0.3)": partial(floats.clone().bernoulli_, 0.3),
-        "poisson": partial(torch.poisson, floats * 30),
-        "binomial": partial(torch.binomial, torch.full((n,), 100.0), floats),
+        "bernoulli_(0.3), bool": partial(floats.bool().bernoulli_, 0.3),
+        "bernoulli, a tensor": partial(torch.bernoulli, floats),
+        "poisson, rates to 0.2": partial(torch.poisson, floats / 5),
+        "poisson, rates to 30": partial(torch.poisson, floats * 30),
+        "binomial": partial(torch.binomial, hundreds, floats),
         "_standard_gamma": partial(torch._standard_gamma, floats * 3),
+        "_sample_dirichlet": partial(torch._sample_dirichlet, floats.view(-1, 10) * 3),
         "multinomial": partial(torch.multinomial, floats, n, True),
+        "multinomial, rows": partial(torch.multinomial, floats.view(100, -1), 1),
+        "multinomial, no replacement": partial(torch.multinomial, floats, n // 10),
+        "rrelu": partial(torch.rrelu, floats - 0.5, training=True),
     }
     for name, call in others.items():
-        yield _beside_torch(f"{name}, {n:,}", call, n, repeats, None)
+        yield _beside_torch(f"{name}, {n:,}", call, n, repeats, 1)
 
     output = 4 * largest
     used = in_fresh_process(_memory_of_randn, largest)

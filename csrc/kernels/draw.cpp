@@ -1,13 +1,13 @@
 #include "kernels/draw.h"
 
 #include "kernels/parallel.h"
+#include "kernels/random/rejection_tile.h"
 
 namespace falkor::kernels {
 namespace {
 
 constexpr size_t kStreamTileBytes = size_t{32} * 1024;
 constexpr size_t kStreamBytesPerThread = 4 * kStreamTileBytes;
-constexpr size_t kRejectionTile = 256;
 
 // `bytes` is a multiple of 8.
 void keystream(const aes::Backend& backend, const Call& call, uint64_t first_block, void* out,
@@ -65,31 +65,20 @@ void draw_direct(Cpu cpu, const Call& call, const S& sampler, const Draw& job) {
 
 template <class S>
 void draw_by_rejection(Cpu cpu, const Call& call, const S& sampler, const Draw& job) {
+  using Tile = RejectionTile<S>;
   const aes::Backend& backend = aes::backend();
-  cpu = at_most(cpu, job.size / (4 * kRejectionTile));
-  for_each_tile(cpu, job.size, kRejectionTile, [&](size_t begin, size_t end) {
-    TwoWords bits[kRejectionTile];
-    double values[kRejectionTile];
-    uint32_t pending[kRejectionTile];
-    size_t left = end - begin;
-    for (uint32_t i = 0; i < left; ++i) pending[i] = i;
-
-    for (uint64_t block = begin; left > 0; block += kBlocksPerAttempt) {
-      const size_t first = pending[0], span = pending[left - 1] - first + 1;
-      keystream(backend, call, block + first, bits + first, span * sizeof *bits);
-      left = vectorised(backend, [&] {
-        size_t rejected = 0;
-        for (size_t slot = 0; slot < left; ++slot) {
-          const uint32_t i = pending[rejected] = pending[slot];
-          double parameters[S::kParameters];
-          job.read_parameters(begin + i, parameters);
-          rejected += sampler.attempt(parameters, bits[i], values[i]) ? 0 : 1;
-        }
-        return rejected;
-      });
-    }
-    convert(backend, job.out, begin, values, end - begin);
-  });
+  for_each_tile(at_most(cpu, job.size / (4 * Tile::kSize)), job.size, Tile::kSize,
+                [&](size_t begin, size_t end) {
+                  Tile tile(job, begin, end);
+                  for (uint64_t block = begin; tile.first_pending() < tile.end_of_pending();
+                       block += kBlocksPerAttempt) {
+                    const size_t first = tile.first_pending(), span = tile.end_of_pending() - first;
+                    keystream(backend, call, block + first, tile.bits + first,
+                              span * sizeof(TwoWords));
+                    vectorised(backend, [&] { tile.attempt_pending(sampler); });
+                  }
+                  convert(backend, job.out, begin, tile.values, end - begin);
+                });
 }
 
 }  // namespace

@@ -27,11 +27,12 @@ using Sampler =
                  BoundedIntegers<2>, BoundedIntegers<4>, Bernoulli, Geometric, Uniform<float>,
                  Uniform<double>, Normal<float>, Normal<double>, LogNormal<float>,
                  LogNormal<double>, Cauchy<float>, Cauchy<double>, Exponential<float>,
-                 Exponential<double>, BernoulliEach, Poisson, Binomial, Gamma>;
+                 Exponential<double>, BernoulliEach, Poisson, Binomial, Gamma<false>, Gamma<true>>;
 
+template <class S, class = void>
+constexpr bool kRejects = false;
 template <class S>
-constexpr bool kRejects =
-    std::is_base_of_v<RejectionSampler<1>, S> || std::is_base_of_v<RejectionSampler<2>, S>;
+constexpr bool kRejects<S, std::void_t<decltype(S::kCases)>> = true;
 
 // The sampler that spends the least keystream on integers from `lowest`. A range of 0 means 2^64.
 inline Sampler integers(uint64_t range, int64_t lowest) {

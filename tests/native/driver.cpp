@@ -128,7 +128,7 @@ Sampler make_sampler(const std::string& name, const std::vector<double>& p) {
       {"bernoulli_each", BernoulliEach{}},
       {"poisson", Poisson{}},
       {"binomial", Binomial{}},
-      {"gamma", Gamma{{}, false, p[0]}},
+      {"gamma", Gamma<false>{{}, p[0]}},
   };
   return samplers.at(name);
 }

@@ -42,7 +42,8 @@ __global__ void draw_by_rejection(const __grid_constant__ aes::RoundKeys keys, u
     double parameters[S::kParameters], value = 0;
     job.read_parameters(i, parameters);
     uint64_t block = i;
-    while (!sampler.attempt(parameters, bit_cast<TwoWords>(cipher.encrypt({call, block})), value)) {
+    while (
+        !attempt(sampler, parameters, bit_cast<TwoWords>(cipher.encrypt({call, block})), value)) {
       block += kBlocksPerAttempt;
     }
     job.out.write(i, &value, 1);

@@ -79,7 +79,10 @@ FALKOR_SHARED Real log(Real x) {
   return (split.exponent * static_cast<Real>(kLog2)) + log1p_near_zero(split.mantissa - 1);
 }
 
-FALKOR_SHARED double log1p(double x) { return fabs(x) < 0.25 ? log1p_near_zero(x) : log(1 + x); }
+FALKOR_SHARED double log1p(double x) {
+  const Split<double> split(1 + x);
+  return (split.exponent * kLog2) + log1p_near_zero(split.exponent == 0 ? x : split.mantissa - 1);
+}
 
 // exp(x) - 1 - x, for |x| up to log(2) / 2.
 template <class Real>

@@ -67,7 +67,7 @@ inline at::Tensor binomial(const at::Tensor& count, const at::Tensor& prob, Gene
 inline at::Tensor standard_gamma(const at::Tensor& shape, Generator g) {
   check_float("_standard_gamma", shape);
   at::Tensor out = contiguous_like(shape);
-  draw(out, g, kernels::Gamma{{}, false, smallest_normal(shape)}, {shape});
+  draw(out, g, kernels::Gamma<false>{{}, smallest_normal(shape)}, {shape});
   return out;
 }
 
@@ -76,7 +76,7 @@ inline at::Tensor sample_dirichlet(const at::Tensor& concentration, Generator g)
   check_float("_sample_dirichlet", concentration);
   const at::Tensor logs =
       at::empty(concentration.sizes(), concentration.options().dtype(at::kDouble));
-  draw(logs, g, kernels::Gamma{{}, true, std::numeric_limits<double>::lowest()}, {concentration});
+  draw(logs, g, kernels::Gamma<true>{{}, std::numeric_limits<double>::lowest()}, {concentration});
   const double below_one = with_float_type(concentration, [](auto zero) {
     return 1 - (static_cast<double>(std::numeric_limits<decltype(zero)>::epsilon()) / 2);
   });

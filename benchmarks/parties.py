@@ -20,8 +20,10 @@ def resnet18() -> dict[str, Tensor]:
 class Parties:
     """A job, its servers and some enrolled clients."""
 
-    def __init__(self, model: Mapping[str, Tensor], clients: int, device: str = "cpu") -> None:
-        identities = [ft.Identity.generate() for _ in range(SERVERS)]
+    def __init__(
+        self, model: Mapping[str, Tensor], clients: int, device: str = "cpu", servers: int = SERVERS
+    ) -> None:
+        identities = [ft.Identity.generate() for _ in range(servers)]
         self.model = model
         self.job = ft.Job(model, [identity.public for identity in identities], min_clients=2)
         self.round = self.job.round(0)

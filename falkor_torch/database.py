@@ -20,6 +20,7 @@ class Schema(NamedTuple):
     mark: bytes
     version: int
     statements: Sequence[str]
+    if_lost: str = "start a new job"
 
 
 class Database:
@@ -27,6 +28,7 @@ class Database:
 
     def __init__(self, path: Path | None, schema: Schema) -> None:
         self._path = path
+        self._if_lost = schema.if_lost
         self._lock = threading.RLock()
         with self.reporting_errors():
             if path is not None and not path.exists():
@@ -61,11 +63,11 @@ class Database:
             with self._lock:
                 yield
         except sqlite3.ProgrammingError as error:
-            raise StoreError("this server has been closed; start a new one") from error
+            raise StoreError("the store has been closed; open it again") from error
         except (sqlite3.Error, OSError) as error:
             raise StoreError(
                 f"cannot use the store {self._path or 'in memory'}: {error}. Check the path, its "
-                "permissions and the free space. If the file is lost or damaged, start a new job."
+                f"permissions and the free space. If the file is lost or damaged, {self._if_lost}."
             ) from error
 
     def close(self) -> None:

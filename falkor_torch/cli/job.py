@@ -124,5 +124,6 @@ def _read_model(path: Path) -> StateDict:
     except safetensors.SafetensorError as error:
         raise click.ClickException(
             f"{path} is not a safetensors file ({error}); "
-            "write one with safetensors.torch.save_file(model.state_dict(), path)"
+            "write one with safetensors.torch.save_file({name: tensor.contiguous().clone() "
+            "for name, tensor in model.state_dict().items()}, path)"
         ) from None

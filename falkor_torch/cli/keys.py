@@ -18,7 +18,7 @@ def keygen(names: tuple[str, ...]) -> None:
     for name in names:
         identity, stem = Identity.generate(), name.removesuffix(".key")
         private, public = Path(f"{stem}.key"), Path(f"{stem}.pub")
-        refuse_to_replace(public)
+        refuse_to_replace(public)  # before the key is written
         save(private, identity, mode=0o600)
         save(public, identity.public)
         click.echo(identity.id.hex())

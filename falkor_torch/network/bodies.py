@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from aiohttp import StreamReader
@@ -14,10 +14,16 @@ PIECE_BYTES = 2**18
 
 
 class Pace:
-    """Gives up on a transfer that stops for `idle_seconds`, or falls that far behind a rate."""
+    """Gives up on a transfer that stops for `idle_seconds`, or falls that far behind a rate.
 
-    def __init__(self, idle_seconds: float, bytes_per_second: float) -> None:
+    Transfers may all be on one link, so each need reach only its part of the rate.
+    """
+
+    def __init__(
+        self, idle_seconds: float, bytes_per_second: float, sharers: Callable[[], int] = lambda: 1
+    ) -> None:
         self._idle_seconds = idle_seconds
+        self._sharers = sharers
         self._rate = bytes_per_second
         self._now = asyncio.get_running_loop().time
         self._due = self._now() + idle_seconds
@@ -25,7 +31,7 @@ class Pace:
 
     def moved(self, size: int, *, queued: bool = False) -> None:
         """Note progress. Bytes that are only `queued` get the time to leave."""
-        seconds = size / self._rate
+        seconds = size * self._sharers() / self._rate
         self._due += seconds
         stall = self._now() + self._idle_seconds + queued * seconds
         if not self._timeout.expired():

@@ -12,7 +12,7 @@ MAX_TEXT_BYTES = 2000
 
 
 class ForbiddenError(ProtocolError):
-    """The caller may not do this."""
+    """The caller or the service is not the party that the other expects."""
 
 
 class GoneError(ProtocolError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -120,7 +121,7 @@ class Remote:
         try:
             yield
         except aiohttp.ClientConnectorCertificateError:
-            raise ProtocolError(
+            raise refusals.ForbiddenError(
                 f"{self.name} does not hold the key {self._peer.id.hex()} that is pinned for it; "
                 "check the address and the job"
             ) from None
@@ -142,15 +143,16 @@ def pauses() -> Iterator[float]:
 
 async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
     """Repeat a request until it is answered, or its service has been silent for `patience` s."""
-    heard, waits = time.monotonic(), pauses()
+    silent_since, waits = math.inf, pauses()
     while True:
         try:
             return await attempt()
         except refusals.BusyError:
-            heard = time.monotonic()
+            silent_since = math.inf
         except NetworkError as error:
+            silent_since = min(silent_since, time.monotonic())
             if patience == 0:
                 raise
-            if time.monotonic() - heard >= patience:
+            if time.monotonic() - silent_since >= patience:
                 raise NetworkError(f"{error}. Gave up after {patience:g} s.") from None
         await asyncio.sleep(next(waits))

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TypeAlias
 
 from aiohttp import hdrs, web
@@ -30,15 +32,25 @@ Reply: TypeAlias = Sequence[Buffer] | web.StreamResponse | None
 Handler: TypeAlias = Callable[["Call"], Awaitable[Reply]]
 
 
+class Line(Enum):
+    """What a request spends its time on. Each has its own places, so none crowds out another."""
+
+    BODY = auto()
+    DOWNLOAD = auto()
+    NEWS = auto()
+    ENROLMENT = auto()
+    PARTNER = auto()  # a party that the job names
+
+
 @dataclass(frozen=True)
 class Limits:
     """What a service spends on its callers.
 
     Attributes:
         memory_mb: For bodies in flight. Further ones wait their turn.
-        connections: How many may be open. Half of them may be waiting.
+        connections: How many may be open. A fifth may wait in each `Line`.
         idle_seconds: How long a connection or a body may stand still.
-        min_kb_per_second: The slowest body.
+        min_kb_per_second: The slowest that all bodies together may move.
     """
 
     memory_mb: int = 512
@@ -48,7 +60,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            least = 4 if name == "connections" else 0.1
+            least = 10 if name == "connections" else 0.1
             if isinstance(value, bool) or not least <= value <= 10**9:
                 raise ArgumentError(f"{name} must be from {least} to 10^9, not {value}")
 
@@ -68,7 +80,8 @@ class Service:
         self.connections = Connections(limits.connections, limits.idle_seconds)
         self.app = web.Application()
         self.observe: Callable[[str, int], None] = lambda route, status: None
-        self._waiting = 0
+        self._places: Counter[Line] = Counter()
+        self._transfers = 0
 
     def route(self, method: str, path: str, handler: Handler) -> None:
         """Serve a path. The handler returns the reply's buffers, or raises one of our errors."""
@@ -101,19 +114,27 @@ class Service:
             listener.close()
             await runner.cleanup()
 
-    @asynccontextmanager
-    async def waiting(self, reason: str) -> AsyncIterator[None]:
-        """Let a request wait inside the block, for a while and if there is room."""
-        if self._waiting >= self.limits.connections // 2:
+    @contextmanager
+    def place(self, line: Line, reason: str) -> Iterator[None]:
+        """Hold a place in a line, or tell the caller `reason` and to ask again."""
+        if self._places[line] >= self.limits.connections // len(Line):
             raise BusyError(reason)
-        self._waiting += 1
+        self._places[line] += 1
         try:
-            async with asyncio.timeout(MAX_WAIT_SECONDS):
-                yield
-        except TimeoutError:
-            raise BusyError(reason) from None
+            yield
         finally:
-            self._waiting -= 1
+            self._places[line] -= 1
+
+    @asynccontextmanager
+    async def transfer(self) -> AsyncIterator[Pace]:
+        """Hold a body to the least pace."""
+        rate = self.limits.min_kb_per_second * 1000
+        self._transfers += 1
+        try:
+            async with Pace(self.limits.idle_seconds, rate, lambda: self._transfers) as pace:
+                yield pace
+        finally:
+            self._transfers -= 1
 
     async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         caller = "a stranger"
@@ -172,7 +193,7 @@ class Call:
         """Hold `size` bytes of the budget, and invite the body."""
         budget, size = self._service.budget, size * (size > _SMALL_BYTES)
         if size and not budget.has_room(size):
-            async with self.waiting("the service is taking in other bodies; try again"):
+            async with self.waiting("the service is taking in other bodies; try again", Line.BODY):
                 await budget.take(size)
         elif size:
             await budget.take(size)
@@ -187,7 +208,7 @@ class Call:
     async def read(self, size: int) -> memoryview:
         """Read the next bytes of the body, inside `room`."""
         buffer = bodies.empty_buffer(size)
-        async with self._pace() as pace:
+        async with self._service.transfer() as pace:
             await bodies.fill(buffer, self.request.content, pace)
         return buffer
 
@@ -198,9 +219,19 @@ class Call:
         async with self.room(size):
             yield await self.read(size)
 
-    def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
-        """Wait inside the block, or else tell the caller `reason` and to ask again."""
-        return self._service.waiting(reason)
+    @asynccontextmanager
+    async def waiting(self, reason: str, line: Line = Line.PARTNER) -> AsyncIterator[None]:
+        """Wait inside the block for a while, and then tell the caller `reason` and to ask again."""
+        try:
+            with self._service.place(line, reason):
+                async with asyncio.timeout(MAX_WAIT_SECONDS):
+                    yield
+        except TimeoutError:
+            raise BusyError(reason) from None
+
+    def place(self, line: Line, reason: str) -> AbstractContextManager[None]:
+        """Hold a place in a line for as long as it takes."""
+        return self._service.place(line, reason)
 
     async def reply(self, size: int, buffers: Iterable[Buffer]) -> web.StreamResponse:
         """Send `size` bytes."""
@@ -209,7 +240,7 @@ class Call:
         response = web.StreamResponse()
         response.content_length = size
         try:
-            async with self._pace() as pace:
+            async with self._service.transfer() as pace:
                 await response.prepare(self.request)
                 pace.moved(_UNFLUSHED_BYTES, queued=True)
                 for piece in bodies.pieces(buffers):
@@ -222,7 +253,3 @@ class Call:
         rate = self._service.limits.min_kb_per_second * 1000
         self._service.connections.rest(self.descriptor, min(size, _UNFLUSHED_BYTES) / rate)
         return response
-
-    def _pace(self) -> Pace:
-        limits = self._service.limits
-        return Pace(limits.idle_seconds, limits.min_kb_per_second * 1000)

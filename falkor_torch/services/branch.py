@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import time
 
 from falkor_torch.errors import FalkorError, ProtocolError
 from falkor_torch.network.refusals import BusyError
@@ -30,6 +31,7 @@ class Branch:
             id=station.id, parent=key.id, address=str(config.address or config.listen)
         )
         self._complaints = Complaints()
+        self._stuck = False  # on its sum
 
     async def follow(self) -> None:
         """Keep this funnel in its parent's round and phase."""
@@ -39,25 +41,35 @@ class Branch:
                 reply = await self._parent.request("GET", f"/status?seen={seen}", limit=sizes.TREE)
                 status = Status.from_bytes(reply)
                 await self._catch_up(status)
-                seen, waits, station.cut_off = status.mark, pauses(), False
-                self._complaints.settle()
+                seen, waits, station.trouble = status.mark, pauses(), ""
             except BusyError:
                 await asyncio.sleep(min(next(waits), HEARTBEAT_SECONDS / 4))
             except FalkorError as error:
-                seen, station.cut_off = "", True
+                seen, station.trouble = "", str(error)
                 self._complaints.make(error)
                 await asyncio.sleep(min(next(waits), HEARTBEAT_SECONDS))
 
     async def report(self) -> None:
-        """Tell the parent of every change below, and at least once a heartbeat."""
+        """Tell the parent of every change below, and at least once a heartbeat.
+
+        A funnel that cannot do its work stays silent, so that its parent goes on without it.
+        """
+        station = self._station
         while True:
             report = self._report()
-            with contextlib.suppress(FalkorError):  # `follow` meets the same fault, and logs it
+            try:
+                if station.trouble or self._stuck:
+                    await asyncio.sleep(_REPORT_GAP_SECONDS)
+                    continue
                 await self._parent.request("POST", "/reports", [report.to_bytes()])
+                station.reported = time.monotonic()
+                self._complaints.settle()
+            except FalkorError as error:
+                self._complaints.make(error)
             await asyncio.sleep(_REPORT_GAP_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
-                    await self._station.until(functools.partial(self._differs_from, report))
+                    await station.until(functools.partial(self._differs_from, report))
 
     async def hand_in(self) -> None:
         """Send the sum of each round that is closing."""
@@ -98,23 +110,32 @@ class Branch:
         if station.id not in station.plan.children_of(self._node.parent):
             return
         waits = pauses()
-        while True:
-            try:
-                body = (await station.collect()).to_buffers()
-                send = functools.partial(self._parent.request, "PUT", f"/rounds/{number}/sum", body)
-                await persist(send, float("inf"))
-                return
-            except ProtocolError as error:
-                log.error("the sum of round %d is not counted: %s", number, error)
-                return
-            except FalkorError as error:  # such as a full disk
-                self._complaints.make(error)
-                await asyncio.sleep(next(waits))
+        try:
+            while True:
+                try:
+                    body = (await station.collect()).to_buffers()
+                    path = f"/rounds/{number}/sum?token={station.ledger.token.hex()}"
+                    await persist(functools.partial(self._parent.request, "PUT", path, body), 0)
+                    return
+                except FalkorError as error:
+                    self._stuck = True
+                    self._complaints.make(error)
+                    await asyncio.sleep(next(waits))
+        except asyncio.CancelledError:
+            if self._stuck:
+                log.error("round %d went on without this funnel's sum", number)
+            raise
+        finally:
+            self._stuck = False
 
     def _report(self) -> Report:
         station = self._station
-        nodes = (self._node, *station.living_nodes())
-        return Report(nodes=nodes, number=station.plan.number, clients=station.clients)
+        return Report(
+            token=station.ledger.token,
+            nodes=(self._node, *station.living_nodes()),
+            number=station.plan.number,
+            clients=station.clients,
+        )
 
     def _differs_from(self, report: Report) -> bool:
         return self._report() != report

@@ -8,8 +8,9 @@ from falkor_torch.network.refusals import BusyError, ForbiddenError, GoneError
 from falkor_torch.network.service import Call, Service
 from falkor_torch.services import sizes
 from falkor_torch.services.ledger import ChildSum
-from falkor_torch.services.notices import Phase, Report, number_in
+from falkor_torch.services.notices import Phase, Report
 from falkor_torch.services.process import log
+from falkor_torch.services.requests import bytes_in, is_coordinator, number_in
 from falkor_torch.services.station import Station
 from falkor_torch.wire import Buffer
 
@@ -36,7 +37,7 @@ class ChildRoutes:
 
     async def _give_status(self, call: Call) -> list[Buffer]:
         station, seen = self._station, call.request.query.get("seen")
-        if station.job.coordinator is None or call.caller != station.job.coordinator.id:
+        if not is_coordinator(call, station.job):
             self._check_caller(call)
 
         def is_news() -> bool:
@@ -58,8 +59,8 @@ class ChildRoutes:
         station.check_round(number)
         if child in station.ledger.children:
             return  # a retry, whose acknowledgement was lost
-        if child in self._handing_in:
-            raise BusyError("a sum of this funnel is on its way in")
+        if child in self._handing_in or not station.knows(child, bytes_in(call, "token")):
+            raise BusyError("a sum of this funnel is on its way in, or its report has yet to come")
         self._check_awaited(child, number)
         self._handing_in.add(child)
         try:

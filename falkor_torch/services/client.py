@@ -1,12 +1,12 @@
 """The client that a training loop calls."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from falkor_torch.aggregation import Client, Job, Result, Round
 from falkor_torch.crypto import Identity
@@ -57,6 +57,7 @@ class RemoteClient(Visitor):
         self._joined = False
         self._after = NO_ROUND
         self._last_leaf: Node | None = None
+        self._run: Literal["unknown", "over", "live"] = "unknown"
 
     def join(self) -> None:
         """Enrol with every server. Doing it again is harmless.
@@ -67,18 +68,23 @@ class RemoteClient(Visitor):
         self._block(self._join)
 
     def next_round(self, *, timeout: float | None = None) -> OpenRound | None:
-        """Join if need be, and wait for a round. Return None once the coordinator has finished."""
+        """Join if need be, and wait for a round. Return None once the coordinator has finished.
+
+        A client that arrives after that waits for the next run.
+        """
         return self._block(self._next_round, timeout)
 
     def rounds(self) -> Iterator[OpenRound]:
         """Yield each `next_round()` until the coordinator has finished."""
+        self._after = NO_ROUND  # an interrupted loop may have left an open round undone
         return iter(self.next_round, None)
 
     def submit(self, round_: OpenRound, update: StateDict, weight: int = 1) -> bool:
         """Mask an update once, and send those bytes until the funnel has them on its disk.
 
         Returns:
-            True if it has. False if the round closed first, which is also logged.
+            True if it has. False, with the reason in the log, if the round closed first or already
+            has another upload of this client.
 
         Raises:
             EncodingError: The update does not fit the job. Nothing was sent.
@@ -109,12 +115,17 @@ class RemoteClient(Visitor):
             if not self._joined:
                 await self._join(caller)
             invitation = await self._invitation(caller)
-            if invitation.action == "go home":
+            before, self._run = self._run, "over" if invitation.action == "go home" else "live"
+            if (before, self._run) == ("live", "over"):
                 return None
+            if (before, self._run) == ("unknown", "over"):
+                _log.warning("falkor_torch: the job's last run has finished; waiting for the next")
             opened = None
             if invitation.action == "train":
-                with contextlib.suppress(GoneError):
+                try:
                     opened = await self._fetch_model(caller, invitation)
+                except GoneError as error:
+                    _log.warning("falkor_torch: skipping round %d: %s", invitation.number, error)
             self._after = max(self._after, invitation.number)
             if opened is not None:
                 return opened
@@ -122,7 +133,7 @@ class RemoteClient(Visitor):
             await asyncio.sleep(invitation.seconds)
 
     async def _invitation(self, caller: Caller) -> Invitation:
-        path = f"/invitation?after={self._after}"
+        path = f"/invitation?after={self._after}{'&now' * (self._run == 'unknown')}"
         if self._last_leaf is not None:  # which spares the root a call from every client
             try:
                 leaf = self._funnel(caller, self._last_leaf)

@@ -3,22 +3,24 @@
 import contextlib
 import functools
 import os
+import time
 from pathlib import Path
 
 import torch
 from aiohttp import web
 
 from falkor_torch.aggregation import Upload
-from falkor_torch.aggregation.cohort import NONCE_BYTES
-from falkor_torch.errors import NetworkError, ProtocolError, StoreError
+from falkor_torch.errors import ProtocolError, StoreError
 from falkor_torch.network.bodies import PIECE_BYTES
 from falkor_torch.network.refusals import BusyError, ForbiddenError, GoneError
-from falkor_torch.network.service import Call, Service
-from falkor_torch.services.notices import NO_ROUND, Invitation, Phase, number_in
+from falkor_torch.network.service import Call, Line, Service
+from falkor_torch.services.notices import NO_ROUND, Invitation, Phase
+from falkor_torch.services.requests import bytes_in, number_in
 from falkor_torch.services.station import Station
 from falkor_torch.wire import Buffer
 
-_POLLS_PER_SECOND = 200  # that the waiting clients of one leaf add up to
+_POLLS_PER_SECOND = 200
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 300
 _COUNT_BYTES = 8
 
 
@@ -28,23 +30,31 @@ class ClientRoutes:
     def __init__(self, service: Service, station: Station) -> None:
         self._station = station
         self._uploading: set[bytes] = set()
+        self._booked = 0.0
         service.route("GET", "/invitation", self._invite)
         service.route("GET", "/rounds/{number}/model", self._give_model)
         service.route("PUT", "/rounds/{number}/uploads/{nonce}", self._take_upload)
 
     async def _invite(self, call: Call) -> list[Buffer]:
         station, after = self._station, number_in(call, "after", NO_ROUND)
-        if station.cut_off:
-            raise NetworkError("this funnel has lost its parent; ask the root")
+        station.check_in_touch()
         news = functools.partial(self._news_for, call.caller, after)
         may_wait = call.caller in station.plan.clients and "now" not in call.request.query
         if news() is None and may_wait:
             with contextlib.suppress(BusyError):
-                async with call.waiting("no round is open"):
+                async with call.waiting("no round is open", Line.NEWS):
                     await station.until_turn(news)
-        crowd = len(station.plan.clients) / max(len(station.plan.leaves), 1)
-        pause = min(0.25 + crowd / _POLLS_PER_SECOND, 600)
-        return [(news() or Invitation(action="wait", seconds=pause)).to_bytes()]
+        invitation = news() or Invitation(action="wait")
+        if invitation.action in {"wait", "go home"} and "now" not in call.request.query:
+            invitation = invitation.model_copy(update={"seconds": self._next_pause()})
+        return [invitation.to_bytes()]
+
+    def _next_pause(self) -> float:
+        """Book the next free moment, so that a crowd of any size comes back at one rate."""
+        now = time.monotonic()
+        self._booked = max(self._booked + 1 / _POLLS_PER_SECOND, now + _SHORTEST_PAUSE_SECONDS)
+        self._booked = min(self._booked, now + _LONGEST_PAUSE_SECONDS)
+        return self._booked - now
 
     def _news_for(self, client: bytes, after: int) -> Invitation | None:
         station, plan = self._station, self._station.plan
@@ -71,13 +81,13 @@ class ClientRoutes:
         station, client, number = self._station, call.caller, number_in(call, "number")
         station.check_round(number)
         self._check_client(client)
-        nonce = _nonce_in(call)
+        nonce = bytes_in(call, "nonce")
         if (known := self._nonce_on_disk(client)) == nonce:
             return  # a retry, whose acknowledgement was lost
         if known is not None:
-            raise ProtocolError(
-                f"client {client.hex()} has already sent a different upload for round {number}; "
-                "take part in the next one"
+            raise GoneError(
+                f"client {client.hex()} has already sent a different upload for round {number}, "
+                "and that one counts"
             )
         self._check_open()
         self._uploading.add(client)
@@ -133,6 +143,7 @@ class ClientRoutes:
         if self._station.phase is not Phase.OPEN:
             number = self._station.plan.number
             raise GoneError(f"round {number} is closed; take part in the next one")
+        self._station.check_in_touch()
 
 
 async def send_file(call: Call, path: Path) -> web.StreamResponse:
@@ -141,13 +152,6 @@ async def send_file(call: Call, path: Path) -> web.StreamResponse:
         file = path.open("rb")
     except OSError as error:
         raise StoreError(f"cannot read {path}: {error.strerror}") from None
-    with file:
+    with file, call.place(Line.DOWNLOAD, "others are downloading; try again"):
         size = os.fstat(file.fileno()).st_size
         return await call.reply(size, iter(lambda: file.read(PIECE_BYTES), b""))
-
-
-def _nonce_in(call: Call) -> bytes:
-    with contextlib.suppress(ValueError):
-        if len(nonce := bytes.fromhex(call.request.match_info["nonce"])) == NONCE_BYTES:
-            return nonce
-    raise ProtocolError(f"the request's nonce must be {NONCE_BYTES} bytes in hex")

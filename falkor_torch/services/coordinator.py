@@ -1,6 +1,7 @@
 """Drives rounds from Python."""
 
 import asyncio
+import logging
 from collections.abc import Collection
 
 from falkor_torch.aggregation import Job, Result
@@ -11,16 +12,17 @@ from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ArgumentError, checked_integer
 from falkor_torch.network.remote import Caller
 from falkor_torch.services import sizes
-from falkor_torch.services.notices import Status
+from falkor_torch.services.notices import NO_ROUND, Phase, Status
 from falkor_torch.services.tensors import Model, context_of
 from falkor_torch.services.visitor import File, Visitor, checked_seconds
 
 _MAX_DEADLINE_SECONDS = 10**9
 _POLL_SECONDS = 0.25
+_log = logging.getLogger("falkor_torch")
 
 
 class Coordinator(Visitor):
-    """Tells the root what to do. It keeps no state, so it may stop and start again at any time.
+    """Tells the root what to do. It stores nothing, and may stop and start again at any time.
 
     Args:
         job: The job, or its file.
@@ -35,6 +37,7 @@ class Coordinator(Visitor):
         super().__init__(job, identity, root, patience=patience)
         if self.identity.public != self.job.coordinator:
             raise ArgumentError(f"{self.identity} is not the job's coordinator; use the root's")
+        self._received = NO_ROUND
 
     def run_round(
         self,
@@ -56,7 +59,10 @@ class Coordinator(Visitor):
         clients: Collection[bytes] | None = None,
         number: int | None = None,
     ) -> int:
-        """Open a round and return its number. One that is running with this model is taken up.
+        """Open a round and return its number.
+
+        If the latest round has this model, and this object has not had its result, that round is
+        taken up as it stands. A second mean of the same updates could reveal one of them.
 
         Args:
             model: What the clients start from. The round is bound to it.
@@ -80,8 +86,13 @@ class Coordinator(Visitor):
         data = Model(model).to_bytes()
         if number is None:
             status = self.status()
-            resumes = status.phase.is_running and status.context == context_of(data)
-            number = status.number + (not resumes)
+            unread = status.phase is Phase.DONE and status.number != self._received
+            if (status.phase.is_running or unread) and status.context == context_of(data):
+                _log.warning(
+                    "falkor_torch: taking up round %d, which has this model", status.number
+                )
+                return status.number
+            number = status.number + 1
         query = f"count={count or 0}&milliseconds={milliseconds}&chosen={len(chosen)}"
         path = f"/rounds/{number}?{query}"
         self._block(lambda caller: self._ask_root(caller, "PUT", path, [chosen, data]))
@@ -97,7 +108,9 @@ class Coordinator(Visitor):
         chosen = (
             self._latest() if number is None else checked_integer("number", number, 0, MAX_NUMBER)
         )
-        return self._block(lambda caller: self._fetch_result(caller, chosen), timeout)
+        result = self._block(lambda caller: self._fetch_result(caller, chosen), timeout)
+        self._received = max(self._received, chosen)
+        return result
 
     def close_round(self) -> None:
         """Take no more uploads to the latest round."""

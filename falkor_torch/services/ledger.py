@@ -19,6 +19,7 @@ import torch
 
 from falkor_torch import files, ops
 from falkor_torch.aggregation import Cohort, Funnel, Job, MaskedSum, Upload
+from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import MEMBER_BYTES
 from falkor_torch.database import Database, Schema
 from falkor_torch.errors import FalkorError, ProtocolError, StoreError
@@ -30,12 +31,14 @@ _SCHEMA = Schema(
     b"FLKF",
     1,
     (
-        "CREATE TABLE owner (job BLOB NOT NULL, funnel BLOB NOT NULL)",
+        "CREATE TABLE owner (job BLOB NOT NULL, funnel BLOB NOT NULL, token BLOB NOT NULL)",
         "CREATE TABLE plan (json BLOB NOT NULL)",
         "CREATE TABLE phase (phase TEXT NOT NULL, detail TEXT NOT NULL)",
         "CREATE TABLE commits (serial INTEGER PRIMARY KEY, checksums BLOB NOT NULL)",
         "CREATE TABLE members (child BLOB, members BLOB NOT NULL)",
+        "CREATE TABLE published (round INTEGER NOT NULL, clients BLOB NOT NULL)",
     ),
+    if_lost="delete its folder, and lose the open round",
 )
 _CHECKSUMS = struct.Struct("<qq")
 
@@ -53,6 +56,8 @@ class Ledger:
     Attributes:
         clients: How many are in the sum.
         children: Those whose sums are in it.
+        token: Tells this store from that of a second funnel with the same identity.
+        published: The round of the result file, and the clients that are in that result.
     """
 
     def __init__(self, folder: Path, job: Job, funnel: bytes) -> None:
@@ -65,7 +70,7 @@ class Ledger:
         self._serial = 0
         self.children: frozenset[bytes] = frozenset()
         with self._reporting_errors(), ExitStack() as held:
-            folder.mkdir(mode=0o700, exist_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = os.open(folder, os.O_RDONLY)
             held.callback(os.close, lock)
             try:
@@ -74,7 +79,7 @@ class Ledger:
                 raise StoreError(f"another funnel is using {folder}; give each its own") from None
             self._database = Database(folder / "funnel.sqlite", _SCHEMA)
             held.callback(self._database.close)
-            self._claim()
+            self.token = self._claim()
             for draft in folder.glob(".unfinished-*"):
                 shutil.rmtree(draft)
             for serial in (0, 1):
@@ -135,10 +140,15 @@ class Ledger:
         """Close the sum."""
         return self._intact_funnel().close()
 
-    def publish(self, result: Iterable[Buffer]) -> None:
+    def publish(self, result: Iterable[Buffer], cohort: Cohort) -> None:
         """Keep a result in place of the last."""
         with self._reporting_errors():
             files.write_whole(self.result_file, result, replace=True)
+        number, clients = cohort.round.number, ClientSet(cohort.ids().tobytes())
+        with self._database.transaction():
+            self._database.execute("DELETE FROM published")
+            self._database.execute("INSERT INTO published VALUES (?, ?)", number, clients.packed)
+        self.published = number, clients
 
     def recover(self) -> None:
         """Read the sum back, if a commit has failed."""
@@ -182,10 +192,12 @@ class Ledger:
 
     def _load(self) -> None:
         with self._database.reporting_errors():
-            plans, phases, commits, rows = (
+            plans, phases, commits, rows, published = (
                 self._database.execute(f"SELECT * FROM {table}").fetchall()
-                for table in ("plan", "phase", "commits", "members")
+                for table in ("plan", "phase", "commits", "members", "published")
             )
+        number, clients = published[0] if published else (NO_ROUND, b"")
+        self.published = number, ClientSet(clients)
         plan = Plan.from_bytes(plans[0][0]) if plans else Plan()
         self._serial = commits[0][0] if commits else 0
         self._room = plan.room_at(self._id, self._job.max_clients)
@@ -211,14 +223,16 @@ class Ledger:
             raise StoreError(f"{path} is damaged; delete {self._folder}, and lose its open round")
         return words
 
-    def _claim(self) -> None:
+    def _claim(self) -> bytes:
         owner = (self._job.digest, self._id)
         with self._database.transaction():
             found = self._database.execute("SELECT * FROM owner").fetchone()
             if found is None:
-                self._database.execute("INSERT INTO owner VALUES (?, ?)", *owner)
-            elif found != owner:
-                raise StoreError(f"{self._folder} is of another job or funnel; name a new folder")
+                found = (*owner, os.urandom(16))
+                self._database.execute("INSERT INTO owner VALUES (?, ?, ?)", *found)
+        if found[:2] != owner:
+            raise StoreError(f"{self._folder} is of another job or funnel; name a new folder")
+        return bytes(found[2])
 
     def _sum_file(self, serial: int) -> Path:
         return self._folder / f"sum-{serial % 2}"

@@ -10,7 +10,6 @@ from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.round_id import MAX_NUMBER
 from falkor_torch.errors import ProtocolError
 from falkor_torch.network import Address
-from falkor_torch.network.service import Call
 from falkor_torch.wire import Buffer
 
 NO_ROUND = -1
@@ -67,8 +66,9 @@ class Node(Notice):
 
 
 class Report(Notice):
-    """A child's sign of life: its subtree, and how many clients that has in a round."""
+    """A child's sign of life: its store's token, its subtree, and that subtree's uploads."""
 
+    token: bytes
     nodes: tuple[Node, ...]
     number: _Number
     clients: _Count
@@ -121,6 +121,7 @@ class Plan(Notice):
         sampled: Whether the coordinator chose among the enrolled clients.
         count: With how many clients the round closes.
         deadline: When it closes at the latest, by the root's clock.
+        metadata: The module versions of the global model, which a safetensors file cannot give.
     """
 
     number: _Number = NO_ROUND
@@ -130,6 +131,7 @@ class Plan(Notice):
     nodes: tuple[Node, ...] = ()
     count: _Count = 0
     deadline: float = 0
+    metadata: str = "{}"
 
     @cached_property
     def clients(self) -> ClientSet:
@@ -156,14 +158,3 @@ class Plan(Notice):
     def children_of(self, funnel: bytes) -> set[bytes]:
         """Return those that owe this funnel a sum."""
         return {node.id for node in self.nodes if node.parent == funnel}
-
-
-def number_in(call: Call, name: str, low: int = 0) -> int:
-    """Return an integer from a request's path or query."""
-    text = call.request.match_info.get(name) or call.request.query.get(name, "")
-    try:
-        if low <= int(text) <= MAX_NUMBER:
-            return int(text)
-    except ValueError:
-        pass
-    raise ProtocolError(f"the request's {name} must be an integer from {low} to 2^63 - 1")

@@ -11,6 +11,7 @@ from falkor_torch.services import sizes
 from falkor_torch.services.config import ServerConfig
 from falkor_torch.services.errand import Errand
 from falkor_torch.services.process import log
+from falkor_torch.services.requests import bytes_in
 from falkor_torch.wire import Buffer
 
 
@@ -40,22 +41,21 @@ class ReleaseRoutes:
 
     async def start(self, call: Call) -> None:
         """Take a total, and begin."""
-        attempt = call.request.match_info["attempt"]
+        attempt = bytes_in(call, "attempt").hex()
         async with call.body(sizes.masked_sum(self._config.job)) as body:
             total = await asyncio.to_thread(MaskedSum.from_bytes, body)
         self._releasing.start(attempt, lambda: self._release(attempt, total))
 
     async def give_output(self, call: Call) -> list[Buffer]:
         """Reply once the program has ended."""
-        output = await self._releasing.collect(call.request.match_info["attempt"], call)
+        output = await self._releasing.collect(bytes_in(call, "attempt").hex(), call)
         return output.to_buffers()
 
     async def _release(self, attempt: str, total: MaskedSum) -> Share:
         program = await asyncio.to_thread(self._server.release, total)
-        session = attempt.encode().hex()  # the root chose it, and it goes into a path
         me, patience = self._server.index, self._config.patience_seconds
         try:
-            output = await self._switchboard.run(program, me, self._peers, session, patience)
+            output = await self._switchboard.run(program, me, self._peers, attempt, patience)
         except DropoutError as error:  # the root would fail the round, which a retry can finish
             raise NetworkError(str(error)) from None
         log.info("released round %d for %d clients", total.cohort.round.number, len(total.cohort))

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import functools
+import json
 import time
 
 from falkor_torch.aggregation import reconstruct
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.errors import IntegrityError, NetworkError, ProtocolError, StoreError
+from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.remote import pauses
 from falkor_torch.services.notices import Phase, Plan
 from falkor_torch.services.process import Complaints
 from falkor_torch.services.servers import Servers
 from falkor_torch.services.station import ALIVE_SECONDS, Station
-from falkor_torch.services.tensors import Published, context_of
+from falkor_torch.services.tensors import Published, context_of, metadata_of
 from falkor_torch.wire import Buffer
 
 
@@ -55,6 +57,7 @@ class Root:
                 nodes=station.living_nodes(),
                 count=min(count or job.max_clients, len(clients)),
                 deadline=time.time() + seconds,
+                metadata=metadata_of(model),
             )
             await station.scribe.do(station.ledger.begin, plan, model)
             station.enter(Phase.OPEN, f"{len(clients):,} clients may upload")
@@ -90,9 +93,11 @@ class Root:
             try:
                 try:
                     await self._advance(number)
+                except ForbiddenError:  # a mistake in someone's config, which can be mended
+                    raise
                 except (ProtocolError, IntegrityError) as error:
                     await self.fail(number, str(error))
-            except (NetworkError, StoreError) as error:
+            except (ForbiddenError, NetworkError, StoreError) as error:
                 complaints.make(error)
                 self.station.detail = str(error)
                 await asyncio.sleep(next(waits))
@@ -111,7 +116,8 @@ class Root:
             if clients < job.min_clients:
                 raise ProtocolError(
                     f"{clients:,} clients uploaded in time, but the job has min_clients "
-                    f"{job.min_clients:,}; run a new round, with a later deadline"
+                    f"{job.min_clients:,}; see the clients' and the funnels' logs, or give the "
+                    "next round a later deadline"
                 )
             await self._move(number, {Phase.CLOSING}, Phase.SEALED, f"{clients:,} clients")
         else:
@@ -120,7 +126,9 @@ class Root:
                 reconstruct, job, total, await self.servers.shares(total)
             )
             published = Published.of(job, number, result)
-            await station.scribe.do(station.ledger.publish, published.to_buffers())
+            if job.layout.metadata == "{}" and not job.works_on_shares:
+                published.tensors._metadata = json.loads(plan.metadata)  # type: ignore[attr-defined]
+            await station.scribe.do(station.ledger.publish, published.to_buffers(), total.cohort)
             await self._move(number, {Phase.SEALED}, Phase.DONE)
 
     async def _move(self, number: int, from_: set[Phase], to: Phase, detail: str = "") -> None:

@@ -6,10 +6,11 @@ from falkor_torch.aggregation import Enrolment
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.errors import ProtocolError
 from falkor_torch.network.refusals import ForbiddenError, GoneError
-from falkor_torch.network.service import Call, Service
+from falkor_torch.network.service import Call, Line, Service
 from falkor_torch.services import sizes
 from falkor_torch.services.client_routes import send_file
-from falkor_torch.services.notices import Phase, number_in
+from falkor_torch.services.notices import Phase
+from falkor_torch.services.requests import is_coordinator, number_in
 from falkor_torch.services.root import Root
 from falkor_torch.wire import Buffer
 
@@ -29,8 +30,7 @@ class RootRoutes:
         service.route("POST", "/finish", self._finish)
 
     async def _relay_enrolment(self, call: Call) -> None:
-        # Anyone may ask, so it takes a place among the waiting and cannot crowd out the rest.
-        async with call.waiting("the root is relaying other enrolments"):
+        async with call.waiting("the root is relaying other enrolments", Line.ENROLMENT):
             async with call.body(sizes.SMALL) as body:
                 enrolment = Enrolment.from_bytes(body)
             if enrolment.client != call.caller:
@@ -64,10 +64,12 @@ class RootRoutes:
         await self._root.finish()
 
     async def _give_result(self, call: Call) -> web.StreamResponse:
-        """Wait for a round to end, and reply with the latest result that there is."""
+        """Wait for a round to end, and reply with its result."""
         station, number = self._station, number_in(call, "number")
-        if call.caller not in station.plan.clients:
-            self._check_coordinator(call)
+        line = Line.PARTNER if is_coordinator(call, station.job) else Line.NEWS
+        readers = (station.plan.clients, station.ledger.published[1])
+        if line is Line.NEWS and not any(call.caller in each for each in readers):
+            raise ForbiddenError("a result is for the coordinator and for its round's clients")
         if number > station.plan.number:
             raise ProtocolError(f"round {number} has not been opened")
 
@@ -75,14 +77,16 @@ class RootRoutes:
             return station.plan.number > number or not station.phase.is_running
 
         if not has_ended():
-            async with call.waiting(f"round {number} is {station.phase}"):
+            async with call.waiting(f"round {number} is {station.phase}", line):
                 await station.until_turn(has_ended)
         if station.plan.number == number and station.phase is Phase.FAILED:
             raise ProtocolError(f"round {number} failed: {station.detail}")
-        if not station.ledger.result_file.exists():
-            raise GoneError(f"round {number} has no result")
+        if (published := station.ledger.published[0]) < number:
+            raise GoneError(f"round {number} failed, and has no result")
+        if published > number:
+            raise GoneError(f"the root keeps only its latest result, of round {published}")
         return await send_file(call, station.ledger.result_file)
 
     def _check_coordinator(self, call: Call) -> None:
-        if call.caller != self._station.id:
+        if not is_coordinator(call, self._station.job):
             raise ForbiddenError("only the job's coordinator may ask for this")

@@ -19,9 +19,10 @@ from falkor_torch.network.service import Call, Handler, Reply
 from falkor_torch.services import sizes
 from falkor_torch.services.config import ServerConfig
 from falkor_torch.services.errand import Errand
-from falkor_torch.services.notices import NO_ROUND, number_in
+from falkor_torch.services.notices import NO_ROUND
 from falkor_torch.services.process import Process, log
 from falkor_torch.services.release_routes import ReleaseRoutes
+from falkor_torch.services.requests import is_coordinator, number_in
 from falkor_torch.wire import Buffer
 
 
@@ -77,7 +78,7 @@ class _LiveRoster:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._read = functools.lru_cache(1)(lambda version: ClientSet.of(read_roster(path)))
-        read_roster(path)
+        read_roster(path)  # a mistake at the start stops the server, with its line
 
     def __call__(self) -> ClientSet:
         try:
@@ -104,8 +105,7 @@ class _Routes:
         """Serve a path to the coordinator alone."""
 
         def guarded(call: Call) -> Awaitable[Reply]:
-            coordinator = self._server.job.coordinator
-            if coordinator is None or call.caller != coordinator.id:
+            if not is_coordinator(call, self._server.job):
                 raise ForbiddenError("a server answers only the job's coordinator; call the root")
             return handler(call)
 

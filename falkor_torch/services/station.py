@@ -1,11 +1,14 @@
 """What a funnel knows just now: its round, that round's phase, and its children."""
 
 import asyncio
+import contextlib
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from falkor_torch.aggregation import MaskedSum
+from falkor_torch.errors import NetworkError, ProtocolError
 from falkor_torch.network.refusals import BusyError, GoneError
 from falkor_torch.services.config import FunnelConfig
 from falkor_torch.services.notices import Node, Phase, Report, Status
@@ -14,7 +17,6 @@ from falkor_torch.services.scribe import Scribe
 
 HEARTBEAT_SECONDS = 1.0
 ALIVE_SECONDS = 5 * HEARTBEAT_SECONDS
-_PATIENCES_FOR_THE_LIVING = 10
 
 
 class _Heard(NamedTuple):
@@ -28,7 +30,8 @@ class Station:
     Attributes:
         plan: The latest round, which changes together with `phase`.
         current: False while a restarted funnel has yet to learn the phase from its parent.
-        cut_off: Whether the parent is out of reach.
+        trouble: Why this funnel cannot follow its parent, if it cannot.
+        reported: When the parent last took a report.
         takes_sums: False once this funnel's own sum is fixed.
     """
 
@@ -40,7 +43,8 @@ class Station:
         self.ledger = scribe.ledger
         self.plan, self.phase, self.detail = self.ledger.plan, self.ledger.phase, self.ledger.detail
         self.current = config.parent is None
-        self.cut_off = False
+        self.trouble = ""
+        self.reported = -math.inf
         self.takes_sums = True
         self.started = time.monotonic()
         self._heard: dict[bytes, _Heard] = {}
@@ -61,8 +65,15 @@ class Station:
 
     def hear(self, child: bytes, report: Report) -> None:
         """Note a child's report."""
+        last = self._living().get(child)
+        if last is not None and last.token != report.token:
+            raise ProtocolError("another running funnel has this identity; give each its own")
         self._heard[child] = _Heard(time.monotonic(), report)
         self.announce()
+
+    def knows(self, child: bytes, token: bytes) -> bool:
+        """Tell whether this is the store that a child's reports come from."""
+        return child in self._heard and self._heard[child].report.token == token
 
     def announce(self) -> None:
         """Wake all who are in `until`."""
@@ -79,30 +90,39 @@ class Station:
         while not condition():
             await self._turn.wait()
 
+    @property
+    def in_touch(self) -> bool:
+        """Whether the parent is listening, so that what is acknowledged here can be counted."""
+        lately = time.monotonic() < self.reported + ALIVE_SECONDS
+        return self.config.parent is None or (lately and not self.trouble)
+
+    def check_in_touch(self) -> None:
+        """Send the caller to ask the root how things stand."""
+        if not self.in_touch:
+            raise NetworkError(f"it is out of touch with its parent: {self.trouble or 'no answer'}")
+
     def check_round(self, number: int) -> None:
         """Refuse a request that is about another round than the latest."""
         if not self.current or number > self.plan.number:
+            if self.trouble:
+                self.check_in_touch()
             raise BusyError(f"round {number} has not reached this funnel")
         if number < self.plan.number:
             raise GoneError(f"round {number} is over; the latest is round {self.plan.number}")
 
     @property
     def clients(self) -> int:
-        """How many clients have uploaded here or below."""
+        """How many clients have uploaded here, or below a child that is alive."""
         owing = (
             self.plan.children_of(self.id) - self.ledger.children if self.phase.is_running else ()
         )
-        reports = (self._heard[child].report for child in owing if child in self._heard)
+        reports = (report for child, report in self._living().items() if child in owing)
         below = sum(report.clients for report in reports if report.number == self.plan.number)
         return self.ledger.clients + below
 
     def living_nodes(self) -> tuple[Node, ...]:
         """Return the funnels below this one, by the reports of the children that are alive."""
-        recent = time.monotonic() - ALIVE_SECONDS
-        heard = sorted(
-            (each for each in self._heard.values() if each.at > recent), key=lambda h: h.at
-        )
-        nodes = {node.id: node for each in heard for node in each.report.nodes}
+        nodes = {node.id: node for report in self._living().values() for node in report.nodes}
         return tuple(nodes[funnel] for funnel in sorted(nodes.keys() - {self.id}))
 
     def status(self) -> Status:
@@ -119,20 +139,25 @@ class Station:
     async def collect(self) -> MaskedSum:
         """Wait for the children's sums, and fix this funnel's own.
 
-        A silent child is given up after the patience. One that is alive may itself be waiting.
+        A child that cannot deliver falls silent, and is given up after the patience.
         """
-        patience = self.config.patience_seconds
-        last = time.monotonic() + _PATIENCES_FOR_THE_LIVING * patience
+        closed = time.monotonic()
         while self.takes_sums and (owing := self.plan.children_of(self.id) - self.ledger.children):
-            heard = max(self._heard[c].at if c in self._heard else self.started for c in owing)
-            left = min(heard + HEARTBEAT_SECONDS + patience, last) - time.monotonic()
+            names = ", ".join(sorted(child.hex() for child in owing))
+            self.detail = f"waiting for the sums of the funnels {names}"
+            heard = max([closed, *(self._heard[c].at for c in owing if c in self._heard)])
+            left = heard + HEARTBEAT_SECONDS + self.config.patience_seconds - time.monotonic()
             if left <= 0:
-                names = ", ".join(sorted(child.hex() for child in owing))
                 log.warning("round %d goes on without the funnels %s", self.plan.number, names)
                 break
-            try:
-                await asyncio.wait_for(self._news.wait(), left)
-            except TimeoutError:
-                continue
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    await self._news.wait()
         self.takes_sums = False
         return await self.scribe.do(self.ledger.total)
+
+    def _living(self) -> dict[bytes, Report]:
+        """The latest report comes last."""
+        recent = time.monotonic() - ALIVE_SECONDS
+        heard = sorted(self._heard.items(), key=lambda item: item[1].at)
+        return {child: each.report for child, each in heard if each.at > recent}

@@ -12,6 +12,8 @@ from falkor_torch import wire
 from falkor_torch.aggregation import Job, Result
 from falkor_torch.encoding import Layout, StateDict
 
+_HEADER_BYTES = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Model(wire.Message):
@@ -71,6 +73,11 @@ class Published(wire.Message):
     @override
     def read(cls, reader: wire.Reader) -> Self:
         return cls(reader.integer(), reader.integer(), reader.integer(), _read_tensors(reader))
+
+
+def metadata_of(model: wire.Buffer) -> str:
+    """Return the `_metadata` in a model's bytes, as JSON."""
+    return Layout.read(wire.Reader(memoryview(model)[_HEADER_BYTES:], Model.KIND)).metadata
 
 
 def context_of(model: wire.Buffer) -> bytes:

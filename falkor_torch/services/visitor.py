@@ -70,8 +70,7 @@ class Visitor:
         published = Published.from_bytes(await self._ask_root(caller, "GET", path, limit=limit))
         if published.number != number:
             raise ProtocolError(
-                f"the root keeps only its latest result, which is of round {published.number}, "
-                f"not round {number}"
+                f"the root sent the result of round {published.number}, not {number}"
             )
         return published.result
 

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import falkor_torch as ft
-from falkor_torch.services import Phase
+from benchmarks.cluster import free_port
+from falkor_torch.services import Coordinator, Phase
 from tests.services.parties import (
     LEAVES,
     MODEL,
@@ -134,7 +135,7 @@ def test_a_leaf_that_comes_back_takes_no_upload_that_cannot_be_counted(deploy):
     cluster.kill("root", "leaf")
     cluster.start("leaf")
     upload = upload_of(cluster, 2)
-    assert send(cluster, 2, upload, "leaf")[0] == 503
+    assert send(cluster, 2, upload, "leaf")[0] in {502, 503}
     cluster.start("root")
     eventually(lambda: send(cluster, 2, upload, "leaf")[0] == 410)
 
@@ -164,3 +165,60 @@ def test_a_server_with_a_full_disk_gives_no_share_until_it_has_room(deploy):
     eventually(lambda: "free space" in cluster.coordinator.status().detail)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (-1, -1))
     assert_mean_of(cluster.coordinator.result(timeout=60), [0, 1])
+
+
+def test_a_restarted_coordinator_takes_up_the_round_whose_result_it_missed(deploy):
+    cluster, clients = deploy(2)
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    take_part(clients, [0, 1])
+    eventually(lambda: cluster.coordinator.status().phase is Phase.DONE)
+    restarted = Coordinator(cluster.job, cluster.identities["root"], cluster.addresses["root"])
+    assert_mean_of(restarted.run_round(MODEL, deadline=0), [0, 1])
+    assert restarted.open_round(MODEL, deadline=600) == 1
+
+
+def test_a_leaf_that_has_lost_its_parent_acknowledges_nothing(deploy):
+    cluster, _ = deploy(tree={"leaf": "root"})
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    eventually(lambda: send(cluster, 0, upload_of(cluster, 0), "leaf")[0] == 200)
+    cluster.kill("root")
+    eventually(lambda: "cannot reach the parent" in cluster.log("leaf"))
+    eventually(
+        lambda: (
+            ask(cluster, "leaf", cluster.client_identities[1], "GET", "/v1/rounds/0/model")[0]
+            == 502
+        )
+    )
+    assert send(cluster, 1, upload_of(cluster, 1), "leaf")[0] == 502
+
+
+def test_a_leaf_with_a_full_disk_is_left_out_and_its_clients_learn_why(deploy, caplog):
+    cluster, clients = deploy(tree=LEAVES, funnel_fields={"patience_seconds": 0.5})
+    resource.prlimit(cluster.processes["left"].pid, resource.RLIMIT_FSIZE, (8000, -1))
+    cluster.coordinator.open_round(MODEL, deadline=600, count=2)
+
+    def train(index):
+        for round_ in clients[index].rounds():
+            assert clients[index].submit(round_, update(index), index + 1)
+
+    with ThreadPoolExecutor(4) as pool:
+        loops = pool.map(train, range(4))
+        assert cluster.coordinator.result(timeout=60).clients == 2
+        cluster.coordinator.finish()
+        list(loops)
+    assert caplog.text.count("free space") == 2
+
+
+def test_a_second_funnel_with_one_identity_is_refused(deploy, tmp_path):
+    cluster, clients = deploy(tree={"leaf": "root"})
+    cluster.addresses["twin"] = f"127.0.0.1:{free_port()}"
+    config = (tmp_path / "leaf.toml").read_text().replace("leaf.store", "twin.store")
+    (tmp_path / "twin.toml").write_text(
+        config.replace(cluster.addresses["leaf"], cluster.addresses["twin"])
+    )
+    cluster.start("twin")
+    eventually(lambda: "another running funnel has this identity" in cluster.log("twin"))
+    for _ in range(2):
+        cluster.coordinator.open_round(MODEL, deadline=600)
+        take_part(clients, range(4))
+        assert_mean_of(cluster.coordinator.result(), range(4))

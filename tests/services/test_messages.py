@@ -15,7 +15,7 @@ from falkor_torch.services.tensors import Model
 
 NODE = Node(id=b"\xff" * 16, parent=bytes(16), address="[::1]:1")
 NOTICES = [
-    Report(nodes=(NODE,), number=3, clients=9),
+    Report(token=b"t", nodes=(NODE,), number=3, clients=9),
     Status(number=3, context=b"\0", phase=Phase.OPEN, clients=1, funnels=(NODE,), detail="é"),
     Invitation(action="train", number=2**63 - 1, leaf=NODE),
     Plan(number=1, admitted=bytes(range(32)), nodes=(NODE,), deadline=1.5),

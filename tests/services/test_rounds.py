@@ -160,3 +160,22 @@ def test_health_metrics_and_a_clean_stop(deploy):
     for name, process in cluster.processes.items():
         process.join(30)
         assert (process.exitcode, cluster.log(name).split()[-1]) == (0, "stopped")
+
+
+def test_clients_that_start_after_a_finished_run_wait_for_the_next(deploy, caplog):
+    cluster, clients = deploy(2)
+    cluster.coordinator.finish()
+    with ThreadPoolExecutor(2) as pool:
+        rounds = pool.map(lambda client: client.next_round(timeout=60), clients)
+        eventually(lambda: caplog.text.count("waiting for the next") == 2)
+        cluster.coordinator.open_round(MODEL, deadline=600)
+        assert [round_.number for round_ in rounds] == [0, 0]
+
+
+def test_a_result_has_the_module_versions_of_the_global_model(deploy):
+    state = torch.nn.BatchNorm1d(2).state_dict()
+    cluster, clients = deploy(2, dict(state))
+    cluster.coordinator.open_round(state, deadline=600)
+    for client in clients:
+        client.submit(client.next_round(), state)
+    assert cluster.coordinator.result().mean._metadata == state._metadata

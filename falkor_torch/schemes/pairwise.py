@@ -6,7 +6,7 @@ share of the seed if the client was counted, or of the key if it was not, and ne
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import ClassVar
 
 from torch import Tensor
@@ -35,6 +35,7 @@ from falkor_torch.schemes.relay import (
     Advert,
     Channels,
     Mailroom,
+    agree_with,
     check_relay_size,
     collect_adverts,
     parcels_bytes,
@@ -87,9 +88,8 @@ class Bonawitz(Protocol):
         holders = [holder for holder in holders if holder in held]
         self._insist(holders, "shared their own secrets")
         seeds = Seeds([own_seed])
-        label = me.label("pairwise mask")
-        for peer in held.keys() - {me.id}:
-            seed = masking_key.agree(Advert.key(adverts[peer], _MASKING_KEY), label)
+        others = {peer: adverts[peer] for peer in held if peer != me.id}
+        for peer, seed in _pair_seeds(me, me.id, masking_key, others):
             (seeds.added if me.id < peer else seeds.subtracted).append(seed)
         # A receipt proves to a holder that this input bears its mask.
         receipts = dict.fromkeys(holders if self.setting.active_server else (), b"")
@@ -135,13 +135,13 @@ class Bonawitz(Protocol):
         left = (yield from views.relay_confirmations(me, counted)) if active else list(counted)
 
         recovered = yield from self._recover(left, {owner: holders[owner] for owner in sharers})
-        seeds, label = Seeds([recovered[client] for client in counted]), me.label("pairwise mask")
+        seeds = Seeds([recovered[client] for client in counted])
         for dropout in missing.intersection(sharers):
             key = KeyPair(recovered[dropout])
             if key.public != Advert.key(adverts[dropout], _MASKING_KEY):
                 raise ProtocolError(f"client {dropout} shared out another key than it showed")
-            for peer in peers[dropout] - missing:
-                seed = key.agree(Advert.key(adverts[peer], _MASKING_KEY), label)
+            others = {peer: adverts[peer] for peer in peers[dropout] - missing}
+            for peer, seed in _pair_seeds(me, dropout, key, others):
                 (seeds.added if peer < dropout else seeds.subtracted).append(seed)
         return Total(self.masks.reveal(me, total, seeds), counted.keys())
 
@@ -206,3 +206,9 @@ class Acorn(Bell):
     """
 
     make_masks = LweMasks
+
+
+def _pair_seeds(
+    me: Member, owner: PartyId, key: KeyPair, adverts: Mapping[PartyId, Buffer]
+) -> Iterable[tuple[PartyId, bytes]]:
+    return agree_with(owner, key, adverts, _MASKING_KEY, me.label("pairwise mask")).items()

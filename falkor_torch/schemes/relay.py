@@ -120,8 +120,21 @@ class Advert:
                 self._label + body[:split],
             ):
                 raise ProtocolError(f"the keys shown for client {peer} are not its own")
-        agree = self.pairs[0].agree
-        return Channels({p: agree(self.key(body, 0), self._label) for p, body in adverts.items()})
+        return Channels(agree_with(self._me.id, self.pairs[0], adverts, 0, self._label))
+
+
+def agree_with(
+    owner: PartyId, pair: KeyPair, adverts: Mapping[PartyId, Buffer], index: int, label: bytes
+) -> dict[PartyId, bytes]:
+    """Return what the owner of a key pair agrees on with one key of each advert.
+
+    Each result is bound to both ids. Otherwise a corrupt client could sign a copy of an honest
+    one's key, and a peer's masks for the two would cancel.
+    """
+    return {
+        peer: pair.agree(Advert.key(body, index), label + _ROUTE.pack(*sorted((owner, peer))))
+        for peer, body in adverts.items()
+    }
 
 
 def meet(me: Member, *, signed: bool = True) -> Program[Channels]:

@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from falkor_torch.crypto import Identity
 from falkor_torch.crypto.agreement import KeyPair
 from falkor_torch.errors import ProtocolError
 from falkor_torch.parties import Expect, Send
-from falkor_torch.schemes import INPUT
+from falkor_torch.schemes import INPUT, Member, Setting
 from falkor_torch.schemes.bodies import pack_ids, pack_table, unpack_table
 from falkor_torch.schemes.pairwise import SHARES, UNMASK, Bell
-from falkor_torch.schemes.relay import KEYS
+from falkor_torch.schemes.relay import KEYS, Advert
 from falkor_torch.schemes.shamir import SUMS
 from falkor_torch.schemes.views import CONFIRM
 from falkor_torch.simulator import PROTOCOLS, simulate
@@ -161,3 +162,37 @@ def test_a_wrong_share_aborts(name):
 
     with pytest.raises(ProtocolError, match="a client sent a wrong one"):
         simulate(name, INPUTS, interfere=flip)
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_a_colluder_cannot_cancel_a_mask_by_showing_anothers_key(name):
+    colluder, victim, honest = range(3)  # so that the victim's two masks have opposite signs
+    members, hidden = {}, {}
+
+    class Watched(PROTOCOLS[name]):
+        def client(self, me, values):
+            members[me.id] = me
+            return super().client(me, values)
+
+    def copy_key(envelope):
+        if (envelope.step, envelope.receiver) == (KEYS, victim):
+            rows, me = unpack_table(envelope.body, 3), members[colluder]
+            keys = Advert.key(rows[colluder], 0) + Advert.key(rows[honest], 1)
+            rows[colluder] = keys + me.identity.sign(me.label("advert") + keys)
+            envelope = replace(envelope, body=pack_table(rows))
+        return [(envelope, 0)]
+
+    protocol = Watched(Setting(3, 3, active_server=True))
+    hide = protocol.masks.hide
+    protocol.masks.hide = lambda me, values, seeds: hide(
+        me, values, hidden.setdefault(me.id, seeds)
+    )
+    simulate(lambda _: protocol, INPUTS[:3], active_server=True, interfere=copy_key)
+    assert len({*hidden[victim].added, *hidden[victim].subtracted}) == 3
+
+
+def test_two_peers_that_show_one_key_get_different_channels():
+    me = Member(1, Setting(3, 1), Identity.generate(), [], bytes(32))
+    copied = KeyPair.generate().public
+    channels = Advert(me, signed=False).connect({0: copied, 2: copied})
+    assert channels.secret(0, b"mask") != channels.secret(2, b"mask")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ import torch
 
 from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError
 from falkor_torch.lattice import PRIME
+from falkor_torch.parties import Send
 from falkor_torch.schemes import Setting
 from falkor_torch.schemes.homomorphic import PROTOCOLS, dhsa, scheme
+from falkor_torch.schemes.homomorphic.forms import Polynomials
 from falkor_torch.simulator import simulate
 from tests.homomorphic.rig import Rig, each_scheme, extreme_inputs
 from tests.lattice.integers import flint_product
@@ -50,6 +53,20 @@ def test_a_vector_just_past_a_real_slice():
 
 def test_dhsa_agrees_on_new_seeds_when_a_batch_runs_out():
     check_rounds(Rig("dhsa", rounds=12, batch_rounds=5))
+
+
+@pytest.mark.parametrize("clients", [10, 64, 256])
+def test_dhsas_server_holds_no_more_for_more_clients(clients):
+    rig, length = Rig("dhsa", 2, rounds=1), 5 * 10**6
+    protocol = dhsa.Dhsa(Setting(clients, length, rounds=1000))
+    me = rig.members[0].in_round(0, rig.states[0])
+    program = protocol.client(me, torch.zeros(length, dtype=torch.int64))
+    unanswered = takewhile(lambda request: isinstance(request, Send), program)
+    assert clients * sum(len(sent.bodies[2]) for sent in unanswered) < 170e6
+
+    ring = protocol.bfv.ring
+    seeds = Polynomials(ring, 2 * ring.blocks(protocol.batch_rounds * dhsa.SEED_RING.degree))
+    assert clients * seeds.bytes < 170e6
 
 
 def test_dhsas_generator_rounds_coefficients_down_and_errs_by_less_than_its_seeds():

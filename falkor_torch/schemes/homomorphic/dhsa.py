@@ -27,8 +27,13 @@ from falkor_torch.wire import Buffer
 SEEDS = "seeds"
 SEED_RING = Ring(2048, (PRIME,))
 _WIDTHS = (24, 32, 40)  # wider outputs would round too little off to be secure
-_WINDOW = 16  # slices that may await their sums, which bounds what the server has to hold
 _MOST_BATCH_ROUNDS = 1024
+_SEEDS_IN_A_CIPHERTEXT = 4
+
+# The server may have to hold all that it has not answered, so all clients share these budgets.
+_UNANSWERED_VALUES = 2**25
+_UNANSWERED_CIPHERTEXTS = 256
+_MOST_AHEAD = 16  # slices or ciphertexts, from one client
 
 
 def generate(public: bytes, seed: Tensor, count: int, bits: int) -> Tensor:
@@ -59,15 +64,18 @@ class Dhsa(Scheme):
     Inputs are shifted up by guard bits, which take the generator's error, so the sum is exact.
 
     Attributes:
-        batch_rounds: τ, for how many rounds seeds are agreed at once.
+        batch_rounds: τ, for how many rounds seeds are agreed at once: by default 64, or fewer past
+            16 clients.
         bits: The size of a masked number.
     """
 
     values_in_flight = 2**24  # as a value takes a tenth of what it does in the other schemes
 
     def __init__(
-        self, setting: Setting, *, input_bound: int | None = None, batch_rounds: int = 64
+        self, setting: Setting, *, input_bound: int | None = None, batch_rounds: int | None = None
     ) -> None:
+        if batch_rounds is None:
+            batch_rounds = _SEEDS_IN_A_CIPHERTEXT * _share(_UNANSWERED_CIPHERTEXTS, setting)
         self.batch_rounds = checked_integer("batch_rounds", batch_rounds, 1, _MOST_BATCH_ROUNDS)
         super().__init__(setting, input_bound=input_bound)
 
@@ -100,7 +108,8 @@ class Dhsa(Scheme):
             yield from keys.agree(me, self._batch(me.round))
         own_seed, summed_seed = keys.seeds.popleft()
 
-        for ahead, behind in zip_longest(slices, [*[None] * _WINDOW, *slices]):
+        window = _share(_UNANSWERED_VALUES // self.slice_length, self.setting)
+        for ahead, behind in zip_longest(slices, [*[None] * window, *slices]):
             if behind is not None:
                 yield from self._unmask(me, behind, summed_seed)
             if ahead is not None:
@@ -136,3 +145,7 @@ class Dhsa(Scheme):
 
     def _serve_seeds(self, me: Member) -> Program[None]:
         return joint_sum.serve_sum(me, self.bfv, SEEDS, self._batch(me.round) * SEED_RING.degree)
+
+
+def _share(budget: int, setting: Setting) -> int:
+    return max(1, min(budget // int(setting.clients), _MOST_AHEAD))

@@ -10,7 +10,7 @@ import torch
 
 from falkor_torch.errors import ArgumentError, ProtocolError
 from falkor_torch.lattice import Ring, samplers
-from falkor_torch.schemes import INPUT
+from falkor_torch.schemes import INPUT, Member
 from falkor_torch.schemes.bodies import pack_table, unpack_table, unpack_words
 from falkor_torch.schemes.homomorphic import PROTOCOLS, dhsa, keys
 from falkor_torch.schemes.relay import KEYS
@@ -68,6 +68,26 @@ def test_no_seed_or_public_polynomial_serves_twice_even_after_an_abort(name, mon
     # A seed meets one public seed for each slice of its own round.
     assert set(Counter(seed for _, seed in set(masks)).values()) == ({2} if masks else set())
     assert bool(masks) == (name == "dhsa")
+
+
+def test_a_round_has_its_own_masks_even_if_its_caller_keeps_the_session(monkeypatch):
+    rig, drawn = Rig("mkhe_v1"), Counter()
+    monkeypatch.setattr(
+        Member, "in_round", lambda me, number, state: replace(me, round=number, state=state)
+    )
+    spy(monkeypatch, Ring, "uniform", lambda _, seed, blocks: drawn.update([seed]))
+    for number in range(2):
+        rig.round(number)
+    assert list(drawn.values()) == [3, 3]
+
+
+def test_an_earlier_runs_group_key_is_refused():
+    leader = Rig("mkhe_v2").members[0]
+    earlier, later = keys.receive_group_key(leader), keys.receive_group_key(leader)
+    sent = next(earlier)
+    next(later), next(later)
+    with pytest.raises(ProtocolError, match="another run"):
+        later.send({3: unpack_table(sent.bodies[3], 3)[0]})
 
 
 @each_scheme

@@ -1,6 +1,7 @@
 """What a client keeps between rounds, and the rule that none of it serves twice."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -31,7 +32,7 @@ class Keys:
 
     def shared(self, me: Member, purpose: str) -> bytes:
         """Return a seed that all clients share, for one purpose in this phase."""
-        return agreement.derive(self._group_key, me.label(purpose))
+        return agreement.derive(self._group_key, me.label(f"{purpose} in round {me.round}"))
 
     @contextmanager
     def spend(self, me: Member) -> Iterator[None]:
@@ -69,8 +70,8 @@ def receive_group_key(me: Member) -> Program[bytes]:
     # Clients that disagree on what they add must not get as far as adding it.
     setting = me.setting
     context = me.label(f"{GROUP_KEY} {setting.clients} {setting.length} {setting.rounds}")
+    key = me.secret()
     if me.id == _LEADER:
-        key = me.secret()
         sealed = {client: me.directory[client].seal(key, context) for client in setting.everyone}
         parcels = {c: me.identity.sign(context + box) + box for c, box in sealed.items()}
         yield me.tell(GROUP_KEY, pack_table(parcels))
@@ -79,9 +80,13 @@ def receive_group_key(me: Member) -> Program[bytes]:
     if not crypto.verify(me.directory[_LEADER].signing_key, signature, context + box):
         raise ProtocolError(
             f"the group key is not signed by client {_LEADER} for this run; check that all "
-            "parties have the same directory, run id and settings"
+            "parties have the same directory and settings"
         )
-    return me.identity.unseal(box, context)
+    received = me.identity.unseal(box, context)
+    # Two runs may have one context, and no sum opens without the leader.
+    if me.id == _LEADER and not secrets.compare_digest(received, key):
+        raise ProtocolError("the server passed on the group key of another run")
+    return received
 
 
 def relay_group_key(me: Member) -> Program[None]:

@@ -102,11 +102,12 @@ def test_impossible_terms_are_refused(changes, message):
         terms(**changes)
 
 
+@each_scheme
 @pytest.mark.parametrize("changes", [{"bound": 4}, {"template": {"v": SMALL["w"]}}])
-def test_clients_with_other_terms_cannot_set_up(changes):
+def test_clients_with_other_terms_cannot_set_up(name, changes):
     identities = [Identity.generate() for _ in range(3)]
     directory = [identity.public for identity in identities]
-    views = [terms(rounds=1), terms(rounds=1, **changes), terms(rounds=1)]
+    views = [terms(name, rounds=1), terms(name, rounds=1, **changes), terms(name, rounds=1)]
     programs = [view.join(each, directory) for view, each in zip(views, identities, strict=True)]
     with pytest.raises(ProtocolError, match="same directory"):
         run_together(dict(enumerate([*programs, views[0].serve(0)])))
@@ -116,6 +117,21 @@ def test_a_directory_without_this_client_is_refused():
     directory = [Identity.generate().public for _ in range(3)]
     with pytest.raises(ArgumentError, match="this one among them"):
         next(terms().join(Identity.generate(), directory))
+
+
+def test_a_vector_that_was_not_encoded_is_refused_and_spends_nothing():
+    local = LocalConsortium(terms(rounds=1))
+    encoded = local.averaging.encoding.encode(SMALL, 1)
+    for bad in (encoded[1:], encoded.float(), encoded << 20):
+        with pytest.raises(EncodingError, match="an input"):
+            next(local._clients[0].add(bad))
+    assert local.aggregate((i, SMALL, 1) for i in range(3)).weight == 3
+
+
+@pytest.mark.parametrize("number", [-1, 64, 0.5])
+def test_the_server_refuses_a_round_outside_the_run(number):
+    with pytest.raises(ArgumentError, match="the round's number"):
+        next(terms(rounds=64).serve_round(number))
 
 
 def test_a_damaged_sum_is_not_decoded():

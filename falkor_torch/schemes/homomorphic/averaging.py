@@ -109,6 +109,7 @@ class Averaging:
 
     def serve_round(self, number: int) -> Program[None]:
         """As the server, serve one round after `serve(0)`. It keeps nothing between rounds."""
+        number = checked_integer("the round's number", number, 0, self.setting.rounds - 1)
         yield from self.protocol.server(self._server.in_round(number, None))
 
     @property
@@ -141,8 +142,8 @@ class Participant:
         return program()
 
     def add(self, encoded: Tensor) -> Program[Tensor]:
-        """Run the next round on what `encoding.encode` returned, and replace that by the sum."""
+        """Run the next round on what `encoding.encode` returned, which is used up."""
         me = self._me.in_round(self.round, self._keys)
-        yield from self._averaging.protocol.add_into(me, encoded, encoded)
+        total = yield from self._averaging.protocol.add(me, encoded, in_place=True)
         self.round += 1
-        return encoded
+        return total

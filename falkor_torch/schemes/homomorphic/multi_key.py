@@ -69,13 +69,13 @@ class MultiKey(Scheme):
 
     @override
     def set_up_client(self, me: Member) -> Program[object]:
-        channels = yield from relay.meet(me)
-        return OwnKeys(me, self.ring, (yield from receive_group_key(me)), channels)
+        group_key = yield from receive_group_key(me)  # first, as it tells when settings differ
+        return OwnKeys(me, self.ring, group_key, (yield from relay.meet(me)))
 
     @override
     def set_up_server(self, me: Member) -> Program[object]:
-        yield from relay.introduce(me)
         yield from relay_group_key(me)
+        yield from relay.introduce(me)
         return None
 
     def _send_input(self, me: Member, piece: Slice, message: Tensor) -> Program[Tensor]:

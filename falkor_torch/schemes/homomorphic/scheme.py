@@ -110,13 +110,14 @@ class Scheme(Protocol):
 
     @override
     def client(self, me: Member, values: Tensor) -> Program[Total]:
-        values = self._checked(values)
-        total = yield from self.add_into(me, values, native.empty(len(values)))
+        total = yield from self.add(me, values, in_place=False)
         return Total(total, self.setting.everyone)
 
-    def add_into(self, me: Member, values: Tensor, total: Tensor) -> Program[Tensor]:
-        """Run a client's round on values that are known to fit. `total` may be `values`."""
+    def add(self, me: Member, values: Tensor, *, in_place: bool) -> Program[Tensor]:
+        """Run a client's round, and return the sum. Values that are refused spend nothing."""
         check_type("me.state, which set_up_client returns,", me.state, Keys)
+        values = self._checked(values)
+        total = values if in_place else native.empty(len(values))
         pairs = zip(values.split(self.slice_length), total.split(self.slice_length), strict=True)
         slices = [
             Slice(f"slice {index}", part, place, self._checks, self.setting.clients)

@@ -1,7 +1,7 @@
 """Small random integers, as a function of a seed. Use each secret seed for one call only."""
 
 import math
-from decimal import Decimal
+from decimal import Context, Decimal, localcontext
 from functools import cache
 from itertools import accumulate
 
@@ -46,9 +46,11 @@ def gaussian_bound(deviation: float) -> int:
 @cache
 def _gaussian_thresholds(deviation: float) -> tuple[int, ...]:
     magnitudes = range(gaussian_bound(deviation) + 1)
-    weights = [(2 if k else 1) * (-((k / Decimal(deviation)) ** 2) / 2).exp() for k in magnitudes]
-    *partial_sums, total = accumulate(weights)
-    return tuple(int(_CERTAINTY * partial / total) for partial in partial_sums)
+    with localcontext(Context(prec=28, traps=[])):  # the caller's may be far coarser
+        variance = Decimal(deviation) ** 2
+        weights = [(2 if k else 1) * (-k * k / variance / 2).exp() for k in magnitudes]
+        *partial_sums, total = accumulate(weights)
+        return tuple(int(_CERTAINTY * partial / total) for partial in partial_sums)
 
 
 def _look_up(seed: bytes, count: int, thresholds: tuple[int, ...]) -> Tensor:

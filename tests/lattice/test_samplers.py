@@ -1,5 +1,7 @@
 """The samplers against OpenSSL's stream and the distributions that they claim."""
 
+import decimal
+
 import numpy as np
 import pytest
 import torch
@@ -44,6 +46,13 @@ def test_the_gaussian_has_its_shape(deviation):
     found = torch.bincount(draws.clamp(-edge, edge) + edge).numpy()
     assert stats.chisquare(found, mass / mass.sum() * len(draws)).pvalue > 1e-3
     assert len(draws[:1_998_848].view(-1, 4096).unique(dim=0)) == 488  # no tile repeats another
+
+
+def test_the_gaussian_ignores_the_callers_decimal_context():
+    expected = gaussian(SEED, 100_000, 3.2)
+    samplers._gaussian_thresholds.cache_clear()
+    with decimal.localcontext(prec=2):
+        assert torch.equal(gaussian(SEED, 100_000, 3.2), expected)
 
 
 def test_ternary_is_even():

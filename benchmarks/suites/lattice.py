@@ -15,6 +15,7 @@ from falkor_torch.simulator import simulate
 
 CLIENTS, LENGTH = 16, 2**20
 MODEL_VALUES = 11_000_000
+MODEL_CLIENTS = {"dhsa": 10, "mkhe_v2": 10, "mkhe_v1": 3, "threshold_bfv": 3}  # two are slow
 
 # Seconds for a party plus the aggregator with Lattigo on an i7-10750H: the best of each table in
 # Pedrouzo-Ulloa's report. It has none for version 1.
@@ -26,12 +27,11 @@ def run(quick: bool) -> Iterator[Row]:
     """Yield the rows."""
     repeats = 3 if quick else 10
     yield from _core(repeats)
-    yield from _rounds(1 if quick else 3)
+    yield from _rounds(1 if quick else 2)
     yield from _traffic()
     for scheme in PROTOCOLS:
         yield _small_model(scheme, repeats)
-    clients = 2 if quick else 10
-    for scheme in ("dhsa", "mkhe_v2") if quick else PROTOCOLS:
+    for scheme, clients in ({"dhsa": 2, "mkhe_v2": 2} if quick else MODEL_CLIENTS).items():
         yield from _large_model(scheme, clients)
 
 

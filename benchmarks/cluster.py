@@ -74,10 +74,7 @@ class Cluster:
     def start(self, *names: str) -> None:
         """Start services, and wait until they listen."""
         for name in names:
-            role = "server" if name in self.servers else "dealer" if name == "dealer" else "funnel"
-            process = CONTEXT.Process(target=_serve, args=(role, self.folder / name), daemon=True)
-            self.processes[name] = process
-            process.start()
+            self.processes[name] = start_service(self.folder / name)
         for name in names:
             wait_until_listening(self.addresses[name], self.processes[name])
 
@@ -128,7 +125,15 @@ def wait_until_listening(address: str, process: BaseProcess) -> None:
     raise RuntimeError(f"the service at {address} stopped with the code {process.exitcode}")
 
 
-def _serve(role: str, stem: Path) -> None:
+def start_service(stem: Path) -> BaseProcess:
+    """Run `falkor serve` on a TOML file, in the role that its name starts with, or as a funnel."""
+    process = CONTEXT.Process(target=_serve, args=[stem], daemon=True)
+    process.start()
+    return process
+
+
+def _serve(stem: Path) -> None:
+    role = next((role for role in ("server", "dealer") if stem.name.startswith(role)), "funnel")
     with stem.with_suffix(".log").open("a") as log:
         os.dup2(log.fileno(), 2)
     cli.main(["serve", role, str(stem.with_suffix(".toml"))])

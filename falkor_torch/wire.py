@@ -83,11 +83,11 @@ class Reader:
 
     def raw(self, size: int) -> bytes:
         """Read `size` bytes."""
-        return bytes(self._take(size))
+        return bytes(self.take(size))
 
     def integer(self, limit: int = 2**64 - 1) -> int:
         """Read an integer from 0 to `limit`."""
-        value = int.from_bytes(self._take(_INTEGER_BYTES), "little")
+        value = int.from_bytes(self.take(_INTEGER_BYTES), "little")
         if value > limit:
             raise ProtocolError(
                 f"the {self._kind} is malformed: it has {value:,} where the limit is {limit:,}"
@@ -104,7 +104,7 @@ class Reader:
 
     def words(self) -> Tensor:
         """Read a count, then the ring words, into a tensor of their own."""
-        data = self._take(self.integer() * _INTEGER_BYTES)
+        data = self.take(self.integer() * _INTEGER_BYTES)
         return torch.from_numpy(np.frombuffer(data, np.int64).copy())
 
     def finish(self) -> None:
@@ -115,7 +115,8 @@ class Reader:
                 "pass exactly what to_bytes() returned"
             )
 
-    def _take(self, size: int) -> memoryview:
+    def take(self, size: int) -> memoryview:
+        """Read `size` bytes where they lie."""
         if size > len(self._left):
             raise ProtocolError(
                 f"the {self._kind} is truncated: at least {size - len(self._left):,} bytes are "

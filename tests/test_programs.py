@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from falkor_torch import cli
 from tests.tools import ROOT, figures, python, unavailable
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -30,6 +32,29 @@ def test_an_unknown_back_end_is_an_error_without_a_traceback():
     done = python("-m", "falkor_torch", "info", check=False, FALKOR_AES_BACKEND="sse9")
     assert done.returncode == 1
     assert re.fullmatch(r"Error: FALKOR_AES_BACKEND is 'sse9'.*portable\n", done.stderr)
+
+
+def commands(group, path=()):
+    yield path
+    for name, command in getattr(group, "commands", {}).items():
+        yield from commands(command, (*path, name))
+
+
+@pytest.mark.parametrize("path", list(commands(cli.main)), ids=" ".join)
+def test_every_command_explains_itself(path):
+    done = CliRunner().invoke(cli.main, [*path, "--help"])
+    assert (done.exit_code, done.output.startswith("Usage:")) == (0, True)
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in slugs, (page.name, file, anchor)
 
 
 def test_the_resnet_example():

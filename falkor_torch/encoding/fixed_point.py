@@ -122,6 +122,8 @@ class Encoding:
                 "every client gave a weight of 0, so there is no mean; run a new round in which "
                 "at least one has a positive weight"
             )
+        if self.lanes:
+            self.lanes.check_precision(self.scale_bits(max_clients), clients, opened.weight)
         return mean, opened.weight
 
     def write(self, writer: wire.Writer) -> None:

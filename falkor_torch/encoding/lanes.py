@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from falkor_torch import wire
-from falkor_torch.errors import ArgumentError, checked_integer
+from falkor_torch.errors import ArgumentError, ProtocolError, checked_integer
 
 LANE_BITS = 32
 MAX_WEIGHT = 2**38
@@ -53,6 +53,16 @@ class Lanes:
                 "default Encoding()"
             )
         return bits
+
+    def check_precision(self, fraction_bits: int, clients: int, weight: int) -> None:
+        """Refuse a mean that is mostly rounding, as when weights are far below `max_weight`."""
+        error = math.sqrt(clients) * 2.0**-fraction_bits / weight
+        if error > self.bound / _FEWEST_STEPS:
+            raise ProtocolError(
+                f"the clients' weights add up to only {weight:,}, so the compact encoding's mean "
+                f"would be off by about {error:.2g}; pass weights nearer the job's max_weight of "
+                f"{self.max_weight:,}, or make a job with a lower one"
+            )
 
     def limit(self, weight: int, fraction_bits: int) -> int:
         """Return the largest lane that a client of this weight may send, in units of 2^-32."""

@@ -88,7 +88,7 @@ def context_of(model: wire.Buffer) -> bytes:
 def _read_tensors(reader: wire.Reader) -> dict[str, Tensor]:
     layout = Layout.read(reader)
     # Every size is checked against the message before anything is allocated.
-    fields = [reader.raw(torch.Size(e.shape).numel() * e.dtype.itemsize) for e in layout.entries]
+    fields = [reader.take(torch.Size(e.shape).numel() * e.dtype.itemsize) for e in layout.entries]
     state = layout.empty()
     for tensor, data in zip(state.values(), fields, strict=True):
         _bytes_of(tensor)[:] = data

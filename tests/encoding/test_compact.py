@@ -126,3 +126,9 @@ def test_it_travels_with_the_job():
     damaged = job.to_bytes().replace(torch.tensor(0.1, dtype=float).numpy().tobytes(), b"\xff" * 8)
     with pytest.raises(ft.ProtocolError, match="bound must be from"):
         ft.Job.from_bytes(damaged)
+
+
+def test_a_mean_that_would_be_mostly_rounding_is_refused():
+    encoding = ft.Encoding.compact(bound=10, max_weight=100_000)
+    with pytest.raises(ft.ProtocolError, match="nearer the job's max_weight"):
+        aggregate([vector(0.05)] * 3, encoding=encoding, max_clients=1000)

@@ -75,6 +75,7 @@ def test_job_new_with_noise_and_a_release(cluster):
     command = "job new a --model model --server server-0.pub --server server-1.pub --min-clients 3 "
     command += "--coordinator root.pub --privacy 1 0.5 --release FedAdam"
     assert "go together" in falkor(command, 2)
+    assert "an operator of its own" in falkor(f"{command} --dealer server-0.pub", 1)
     command += " --dealer leaf.pub --set"
     assert "FedAdam takes lr" in falkor(f"{command} rate=1", 2)
     assert "as JSON" in falkor(f"{command} lr=0,1", 2)

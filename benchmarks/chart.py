@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 BARS = {
     "Client.mask, ResNet-18, vs Flower": "Mask a ResNet-18, vs Flower's SecAgg+",
     "Server.share, 10 x ResNet-18, vs Flower's SecAgg+ unmask": "Unmask ten, vs Flower's SecAgg+",
-    "mask_sum 100 x 186,657 vs OpenSSL and": "Sum masks, vs OpenSSL and an add",
+    "mask_sum 100 x 186,657 vs OpenSSL": "Sum masks, vs OpenSSL and an add",
     "uniform_, 100,000 x": "uniform_, vs torch's insecure generator",
     "random_, 100,000 x": "random_, vs the same",
     "normal_, 100,000 x": "normal_, vs the same",

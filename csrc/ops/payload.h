@@ -20,6 +20,20 @@ inline kernels::Segment next_segment(const kernels::Segments& earlier, const at:
           compact && numbers.is_floating_point()};
 }
 
+// In strips where the last dimension is far apart in memory, so that the rows read stay cached.
+inline at::Tensor copy_in_strips(const at::Tensor& to, const at::Tensor& from) {
+  constexpr int64_t kStrip = 64, kFarApart = 64, kFewest = 1 << 18;
+  if (!from.is_cpu() || !to.is_cpu() || from.numel() < kFewest || from.stride(-1) < kFarApart ||
+      from.numel() / from.size(-1) < kFarApart) {
+    return to.copy_(from);
+  }
+  for (int64_t first = 0; first < from.size(-1); first += kStrip) {
+    const int64_t width = std::min(kStrip, from.size(-1) - first);
+    to.narrow(-1, first, width).copy_(from.narrow(-1, first, width));
+  }
+  return to;
+}
+
 // What the kernel cannot read where it lies, torch widens into the tensor's own place in `words`.
 // So any dtype, strides and device work, and only paired doubles cost a temporary copy.
 inline at::Tensor readable(const at::Tensor& numbers, const kernels::Segment& segment,
@@ -30,12 +44,12 @@ inline at::Tensor readable(const at::Tensor& numbers, const kernels::Segment& se
   if (segment.paired && type == at::kDouble) return numbers.to(words.device()).contiguous();
   const at::ScalarType integer = type == at::kUInt64 ? type : at::kLong;
   const at::ScalarType real = segment.paired ? at::kFloat : at::kDouble;
-  return words
-      .narrow(0, static_cast<int64_t>(segment.position), static_cast<int64_t>(segment.words()))
-      .view(numbers.is_floating_point() ? real : integer)
-      .narrow(0, 0, numbers.numel())
-      .view(numbers.sizes())
-      .copy_(numbers);
+  const at::Tensor place =
+      words.narrow(0, static_cast<int64_t>(segment.position), static_cast<int64_t>(segment.words()))
+          .view(numbers.is_floating_point() ? real : integer)
+          .narrow(0, 0, numbers.numel())
+          .view(numbers.sizes());
+  return copy_in_strips(place, numbers);
 }
 
 // With a `lane_limit`, floats are paired, and `seed` decides how they are rounded.

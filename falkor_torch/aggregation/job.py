@@ -73,10 +73,6 @@ class Job(wire.Message):
         for name, party in (("coordinator", coordinator), ("dealer", dealer)):
             if party is not None:
                 check_type(name, party, PublicIdentity)
-        if coordinator in self.funnels:
-            raise ArgumentError(
-                "the coordinator is the root funnel; list only the others as funnels"
-            )
         if dealer is not None and dealer in (*self.servers, *self.funnels, coordinator):
             raise ArgumentError(
                 "the dealer has another role too, and what it deals would reveal the shares; "

@@ -1,5 +1,7 @@
 """Errors as HTTP statuses, in both directions."""
 
+import re
+
 from falkor_torch.errors import (
     FalkorError,
     IntegrityError,
@@ -28,7 +30,11 @@ class TooSlowError(NetworkError):
 
 
 class BusyError(NetworkError):
-    """The service is well, and the caller should ask again."""
+    """The service is well, and the caller should ask again, but not before `seconds`."""
+
+    def __init__(self, reason: str, seconds: float = 0) -> None:
+        super().__init__(reason)
+        self.seconds = seconds
 
 
 _ERRORS: dict[int, type[FalkorError]] = {
@@ -48,7 +54,9 @@ def status_of(error: FalkorError) -> int:
     return next((status for status, kind in _ERRORS.items() if isinstance(error, kind)), 400)
 
 
-def error_of(status: int, text: str) -> FalkorError:
+def error_of(status: int, text: str, retry_after: str = "") -> FalkorError:
     """Rebuild an error. A peer's text cannot add lines to a log or drive a terminal."""
     printable = "".join(each if each.isprintable() else " " for each in text[:MAX_TEXT_BYTES])
+    if status == 503 and re.fullmatch("[0-9]{1,3}", retry_after):
+        return BusyError(printable, int(retry_after))
     return _ERRORS.get(status, ProtocolError)(printable)

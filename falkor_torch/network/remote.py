@@ -103,7 +103,8 @@ class Remote:
     ) -> memoryview:
         if response.status != 200:
             text = (await response.content.read(refusals.MAX_TEXT_BYTES)).decode(errors="replace")
-            raise refusals.error_of(response.status, f"{self.name}: {text}")
+            retry_after = response.headers.get(hdrs.RETRY_AFTER, "")
+            raise refusals.error_of(response.status, f"{self.name}: {text}", retry_after)
         size = response.content_length
         if size is None or size > limit:
             raise ProtocolError(f"{self.name} sent a reply past the limit of {limit:,} bytes")
@@ -147,8 +148,9 @@ async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
     while True:
         try:
             return await attempt()
-        except refusals.BusyError:
+        except refusals.BusyError as busy:
             silent_since = math.inf
+            await asyncio.sleep(busy.seconds)
         except NetworkError as error:
             silent_since = min(silent_since, time.monotonic())
             if patience == 0:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
@@ -26,6 +27,8 @@ MAX_WAIT_SECONDS = 20  # after which a caller is told to ask again
 _SMALL_BYTES = 2**16  # a connection's own buffers hold as much
 _UNFLUSHED_BYTES = 2**20  # what those may still hold when a reply has been written
 _STOP_SECONDS = 2
+_RETURNS_PER_SECOND = 100  # each costs a handshake
+_LONGEST_PAUSE_SECONDS = 999
 _log = logging.getLogger("falkor_torch")
 
 Reply: TypeAlias = Sequence[Buffer] | web.StreamResponse | None
@@ -82,6 +85,7 @@ class Service:
         self.observe: Callable[[str, int], None] = lambda route, status: None
         self._places: Counter[Line] = Counter()
         self._transfers = 0
+        self._booked = 0.0
 
     def route(self, method: str, path: str, handler: Handler) -> None:
         """Serve a path. The handler returns the reply's buffers, or raises one of our errors."""
@@ -114,11 +118,18 @@ class Service:
             listener.close()
             await runner.cleanup()
 
+    def book_return(self) -> float:
+        """Return the seconds to the next free moment, so that any crowd comes back at one rate."""
+        now = time.monotonic()
+        self._booked = max(self._booked, now) + 1 / _RETURNS_PER_SECOND
+        self._booked = min(self._booked, now + _LONGEST_PAUSE_SECONDS)
+        return self._booked - now
+
     @contextmanager
     def place(self, line: Line, reason: str) -> Iterator[None]:
         """Hold a place in a line, or tell the caller `reason` and to ask again."""
         if self._places[line] >= self.limits.connections // len(Line):
-            raise BusyError(reason)
+            raise BusyError(reason, 0 if line is Line.PARTNER else self.book_return())
         self._places[line] += 1
         try:
             yield
@@ -150,9 +161,11 @@ class Service:
             return web.Response(status=499)  # for the metrics alone, as the caller has left
         except FalkorError as error:
             level = logging.ERROR if isinstance(error, StoreError) else logging.INFO
-            if not isinstance(error, BusyError):
-                _log.log(level, "refused %r from %s: %s", request.path[:80], caller, error)
             refusal = web.Response(status=status_of(error), text=str(error))
+            if isinstance(error, BusyError):
+                refusal.headers[hdrs.RETRY_AFTER] = str(round(error.seconds))
+            else:
+                _log.log(level, "refused %r from %s: %s", request.path[:80], caller, error)
             refusal.force_close()
             return refusal
 

@@ -178,6 +178,7 @@ class RemoteClient(Visitor):
             try:
                 return await ask()
             except NetworkError as error:
+                await asyncio.sleep(error.seconds if isinstance(error, BusyError) else 0)
                 # A busy leaf's whole crowd is retrying, so it seldom asks the root.
                 if not isinstance(error, BusyError) or time.monotonic() > checked + _BUSY_SECONDS:
                     await self._check_still_open(caller, number, error)

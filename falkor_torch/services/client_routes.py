@@ -1,9 +1,7 @@
 """What a funnel does for clients."""
 
-import contextlib
 import functools
 import os
-import time
 from pathlib import Path
 
 import torch
@@ -19,8 +17,7 @@ from falkor_torch.services.requests import bytes_in, number_in
 from falkor_torch.services.station import Station
 from falkor_torch.wire import Buffer
 
-_POLLS_PER_SECOND = 200
-_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 300
+_SHORTEST_PAUSE_SECONDS = 0.25
 _COUNT_BYTES = 8
 
 
@@ -30,7 +27,7 @@ class ClientRoutes:
     def __init__(self, service: Service, station: Station) -> None:
         self._station = station
         self._uploading: set[bytes] = set()
-        self._booked = 0.0
+        self._service = service
         service.route("GET", "/invitation", self._invite)
         service.route("GET", "/rounds/{number}/model", self._give_model)
         service.route("PUT", "/rounds/{number}/uploads/{nonce}", self._take_upload)
@@ -40,21 +37,18 @@ class ClientRoutes:
         station.check_in_touch()
         news = functools.partial(self._news_for, call.caller, after)
         may_wait = call.caller in station.plan.clients and "now" not in call.request.query
+        pause = 0.0
         if news() is None and may_wait:
-            with contextlib.suppress(BusyError):
+            try:
                 async with call.waiting("no round is open", Line.NEWS):
                     await station.until_turn(news)
+            except BusyError as busy:
+                pause = busy.seconds
         invitation = news() or Invitation(action="wait")
         if invitation.action in {"wait", "go home"} and "now" not in call.request.query:
-            invitation = invitation.model_copy(update={"seconds": self._next_pause()})
+            pause = _SHORTEST_PAUSE_SECONDS + (pause or self._service.book_return())
+            invitation = invitation.model_copy(update={"seconds": pause})
         return [invitation.to_bytes()]
-
-    def _next_pause(self) -> float:
-        """Book the next free moment, so that a crowd of any size comes back at one rate."""
-        now = time.monotonic()
-        self._booked = max(self._booked + 1 / _POLLS_PER_SECOND, now + _SHORTEST_PAUSE_SECONDS)
-        self._booked = min(self._booked, now + _LONGEST_PAUSE_SECONDS)
-        return self._booked - now
 
     def _news_for(self, client: bytes, after: int) -> Invitation | None:
         station, plan = self._station, self._station.plan

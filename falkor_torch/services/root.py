@@ -141,9 +141,10 @@ class Root:
     async def _let_children_report(self) -> None:
         """Just after a start, a silent funnel may be alive and not have called yet."""
         station = self.station
+        others = len({funnel.id for funnel in station.job.funnels} - {station.id})
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(station.started + ALIVE_SECONDS - time.monotonic()):
-                await station.until(lambda: len(station.living_nodes()) == len(station.job.funnels))
+                await station.until(lambda: len(station.living_nodes()) == others)
 
     def _is_over(self, number: int) -> bool:
         return self.station.plan.number != number or not self.station.phase.is_running

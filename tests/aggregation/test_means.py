@@ -125,3 +125,8 @@ def test_any_servers_dropouts_and_weights(data, servers, bits):
     result = federation.open(federation.total(federation.uploads(0, updates, weights)))
     oracle.assert_is_mean(result.mean, updates, weights, bits)
     assert (result.weight, result.clients) == (sum(weights), len(online))
+
+
+def test_a_large_transposed_matrix():
+    update = {"w": torch.randint(-99, 99, (701, 403)).float().T}
+    assert torch.equal(aggregate([update, update]).mean["w"], update["w"])

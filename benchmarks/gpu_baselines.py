@@ -45,7 +45,7 @@ class Baseline(NamedTuple):
         if not torch.equal(self.mask_sum(keys, ivs, words), ft.mask_sum(keys, ivs, words)):
             raise AssertionError(f"{self.name} differs from mask_sum")
         call = waited_for(lambda: self.mask_sum(keys, ivs, words))
-        return Timing.scaled_up(*best_times(call, repeats=repeats), fraction=words / n)
+        return Timing.scaled_up(best_times(call, repeats=repeats)[0], fraction=words / n)
 
 
 PAPER = Baseline("the paper's kernel", 0, 200_000)
@@ -88,7 +88,7 @@ def build(folder: Path, architecture: str) -> Path:
 
 def load(path: Path) -> ctypes.CDLL:
     """Open such a library, and declare its functions."""
-    loaded, pointer, size = ctypes.CDLL(path), ctypes.c_void_p, ctypes.c_size_t
+    loaded, pointer, size = ctypes.CDLL(str(path)), ctypes.c_void_p, ctypes.c_size_t
     loaded.keystream.argtypes = [ctypes.c_char_p, pointer, size, pointer]
     loaded.mask_sum.argtypes = [ctypes.c_int, pointer, pointer, size, size, *[pointer] * 3]
     loaded.partial_rows.argtypes = [size]

@@ -1,6 +1,5 @@
 """Every step of a round on models that nothing is tuned to, and what a first use costs."""
 
-import itertools
 import os
 import subprocess
 import sys
@@ -70,6 +69,7 @@ def _round(name: str, parties: Parties, repeats: int) -> Iterator[Row]:
 def _messages(parties: Parties, repeats: int) -> Iterator[Row]:
     upload, job = parties.upload(), parties.job
     data = upload.to_bytes()
+    call: Callable[[], object]
     for name, call in (
         ("Upload.to_buffers", upload.to_buffers),
         ("Upload.to_bytes", upload.to_bytes),
@@ -77,8 +77,7 @@ def _messages(parties: Parties, repeats: int) -> Iterator[Row]:
     ):
         ours, copy = best_times(call, partial(bytearray, data), repeats=repeats)
         yield time_row(f"{name}, ResNet-18, vs a copy of its bytes", ours, copy, None)
-    enrolments = (ft.Client(job).enrolments()[0] for _ in itertools.count())
-    fresh = list(itertools.islice(enrolments, 20))
+    fresh = [ft.Client(job).enrolments()[0] for _ in range(20)]
     for name, call in (
         ("Identity.generate and .public", lambda: ft.Identity.generate().public),
         ("Job.from_bytes, ResNet-18", partial(ft.Job.from_bytes, job.to_bytes())),

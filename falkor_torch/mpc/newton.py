@@ -31,6 +31,8 @@ _MATRIX_SCALE = 50
 _INVERSE_SCALE = 34
 _MAX_INVERSE = 2.0**32
 _TOLERANCE = 2.0**-24
+# A client's Hessian is taken to be off by 2^3 epsilons, which lets float32 reach condition 1e6.
+_TRUSTED_BITS = {torch.float32: 23 - 3, torch.float64: 52 - 3}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +58,8 @@ class Newton(Release):
                 'Newton needs a template with just "gradient", of shape [d], and "hessian", of '
                 f"shape [d, d], for a d from 1 to {MAX_DIMENSION:,}"
             )
-        if not all(entry.dtype.is_floating_point for entry in entries):
-            raise ArgumentError("Newton needs real floats; make the template torch.float64")
+        if not all(entry.dtype in _TRUSTED_BITS for entry in entries):
+            raise ArgumentError("Newton needs torch.float32 or torch.float64; convert the template")
         if self.ridge >= (most := 2.0 ** (62 - inputs.fraction_bits)):
             raise ArgumentError(f"ridge must be below {most:.6g}; or lower the fraction_bits")
 
@@ -71,51 +73,60 @@ class Newton(Release):
     ) -> Program[None]:
         layout, scale = inputs.layout, inputs.fraction_bits
         d = self.outputs(layout)
-        sums, dtypes = {}, {entry.name: entry.dtype for entry in layout.entries}
-        parts = words[: layout.words].split([entry.numbers for entry in layout.entries])
-        for entry, part in zip(layout.entries, parts, strict=True):
-            sums[entry.name] = yield from lift(session, part.view(d, -1), scale)
+        lifted = yield from lift(session, words[: layout.words + 1], scale)
+        *parts, weight = lifted.words.split([entry.numbers for entry in layout.entries] + [1])
+        sums = {
+            entry.name: session.shared(part.view(d, -1, 2), scale, lifted.bound)
+            for entry, part in zip(layout.entries, parts, strict=True)
+        }
         gradient, hessian = sums["gradient"], sums["hessian"]
         if inputs.noisy_bound is not None:
-            hessian = (hessian + hessian.rearranged(lambda h: h.transpose(0, 1))).doubled(-1)
+            hessian = (hessian + _transposed(hessian)).doubled(-1)
         hessian += _diagonal(session, d, self.ridge, scale + _RIDGE_BITS)
-        trace = _trace(hessian)
+        trace = _diagonal_of(hessian).sum()
 
-        # An eigenvalue of fewer units than this cannot be told from the clients' rounding.
-        units = math.ceil(2 * math.sqrt(clients))
+        # An eigenvalue of fewer units may be the encoding's rounding, which like updates add up.
+        units = clients + 1
         resolution = constant(units * 2.0**-scale, scale, session.leads)
         # There is a step if all of these are negative. Each rules out a wrap in those after it.
         checks = [resolution - trace, *inside(hessian, trace + resolution)]
-        checks += inside(gradient.doubled(-_STEP_BITS), trace)
+        checks += *inside(gradient.doubled(-_STEP_BITS), trace), -session.shared(weight, 0, 2**62)
 
         one, unit = constant(1, 0, session.leads), 2.0**-scale
         _, factor = yield from normalize(session, trace, one, lowest=unit, bound=1 / unit)
         (factor,) = yield from mask(session, factor)
         hessian = (yield from multiply(session, hessian, factor)).within(2)
         gradient = (yield from multiply(session, gradient, factor)).within(MAX_STEP)
-        least = (factor.doubled(-scale) * units).within(1) + torch.finfo(dtypes["hessian"]).eps / d
 
-        inverse = yield from _invert(session, hessian, checks)
-        checks.append((yield from _dominance_below(session, inverse, least)))
+        (rough,) = yield from mask(session, (yield from truncate(session, hessian, _MATRIX_SCALE)))
+        inverse = yield from _invert(session, rough, checks)
+        # A float's rounding goes with its size, so each feature has a floor of its own.
+        floors = _diagonal_of(rough).doubled(-_TRUSTED_BITS[_dtype(layout, "hessian")])
+        floors += (factor.doubled(-scale) * units).within(1)
+        checks.append((yield from _dominance_below(session, inverse, floors)))
         step = yield from _solve(session, hessian, inverse, gradient, checks)
         if not (yield from reveal_all_negative(session, checks)):
             raise ProtocolError(
                 "there is no Newton step: the summed Hessian is singular, not positive definite or "
-                "too badly conditioned, or the step is beyond ±2^30. Standardise the features, or "
-                "start a job with a larger ridge."
+                "too badly conditioned, the step is beyond ±2^30, or every weight is 0. "
+                "Standardise the features, or start a job with a larger ridge; for a tiny Hessian, "
+                "raise Encoding(fraction_bits=)."
             )
         memory.write(OUTPUT, 0, (yield from round_exactly(session, step, _OUTPUT_SCALE)).words)
 
     @override
     def decode(self, layout: Layout, output: Tensor) -> dict[str, Tensor]:
-        (dtype,) = (entry.dtype for entry in layout.entries if entry.name == "gradient")
-        return {"gradient": (wide.to_float(output) * 2.0**-_OUTPUT_SCALE).to(dtype)}
+        step = wide.to_float(output) * 2.0**-_OUTPUT_SCALE
+        return {"gradient": step.to(_dtype(layout, "gradient"))}
 
 
-def _invert(session: Session, matrix: Shared, checks: list[Shared]) -> Program[Masked]:
+def _dtype(layout: Layout, name: str) -> torch.dtype:
+    return next(entry.dtype for entry in layout.entries if entry.name == name)
+
+
+def _invert(session: Session, matrix: Masked, checks: list[Shared]) -> Program[Masked]:
     """Invert a matrix of trace near 1 roughly, and add the checks that this has worked."""
     d = matrix.shape[0]
-    (matrix,) = yield from mask(session, (yield from truncate(session, matrix, _MATRIX_SCALE)))
     inverse = _diagonal(session, d, 1, _INVERSE_SCALE)
     for stretch in _stretches():
         (inverse,) = yield from mask(session, inverse)
@@ -143,15 +154,16 @@ def _stretches() -> Iterator[int]:
         least = min(t * (2 - t) for t in (least * stretch / 256, stretch / 256))
 
 
-def _dominance_below(session: Session, inverse: Masked, least: Shared) -> Program[Shared]:
-    """Return a value that is negative unless an eigenvalue below `least` dominates the inverse.
+def _dominance_below(session: Session, inverse: Masked, floors: Shared) -> Program[Shared]:
+    """Return a value that is negative unless a direction below the floors dominates the inverse.
 
-    With z the eigenvalues of least * inverse, Σz² > Σz needs a z above 1.
+    With z the eigenvalues of inverse · diag(floors), Σz² > Σz needs a z above 1.
     """
-    z = yield from multiply(session, inverse, (yield from truncate(session, least, _MATRIX_SCALE)))
-    z = yield from truncate(session, z, 16)
-    squares = (yield from multiply(session, z, z)).sum()
-    return squares - _trace(z) - 1 / 32  # which covers the rounding
+    floors = yield from truncate(session, floors, _MATRIX_SCALE)
+    rows = floors.rearranged(lambda words: words.expand(*inverse.shape, 2))
+    z = yield from truncate(session, (yield from multiply(session, inverse, rows)), 20)
+    squares = (yield from multiply(session, z, _transposed(z))).sum()
+    return squares - _diagonal_of(z).sum() - 1 / 32  # which covers the rounding
 
 
 def _solve(
@@ -178,5 +190,9 @@ def _diagonal(session: Session, d: int, value: float, scale: int) -> Shared:
     return Shared(terms, (d, d), scale, value, session.leads)
 
 
-def _trace(matrix: Shared) -> Shared:
-    return matrix.rearranged(lambda words: words.diagonal().T).sum()
+def _diagonal_of(matrix: Shared) -> Shared:
+    return matrix.rearranged(lambda words: words.diagonal().T)
+
+
+def _transposed(matrix: Shared) -> Shared:
+    return matrix.rearranged(lambda words: words.transpose(0, 1))

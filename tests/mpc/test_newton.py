@@ -84,6 +84,30 @@ def test_rounding_does_not_pass_for_a_missing_eigenvalue(dtype, size, rng):
             solve(with_eigenvalues([0, *[size] * 4], rng), rng.normal(size=5), dtype=dtype)
 
 
+def test_the_rounding_of_like_updates_adds_up():
+    hessian = torch.tensor([[1, 1], [1, 1 + 2.0**-24]], dtype=torch.float64) + 0.3 * 2.0**-24
+    hessian[1, 1] -= 0.7 * 2.0**-24  # so a gap of 0.3 units becomes a whole one in each update
+    update = {"hessian": hessian, "gradient": torch.tensor([1.0, 0])}
+    with pytest.raises(ft.ProtocolError, match="no Newton step"):
+        aggregate([update] * 40, release=mpc.Newton())
+
+
+def test_float32_is_judged_by_the_size_of_each_feature(rng):
+    hessian, ones = np.eye(20) * 100, np.ones(20)
+    hessian[:2, :2] = [[2**20, 2**20], [2**20, 2**20 + 1 / 8]]  # singular but for the last bit
+    with pytest.raises(ft.ProtocolError, match="no Newton step"):
+        solve(hessian, ones, dtype=torch.float32)
+    for sound in np.diag([1e8, 1]), with_eigenvalues([1, 1e6] * 10, rng):
+        step, expected = solve(sound, ones[: len(sound)], dtype=torch.float32)
+        assert step == pytest.approx(expected, rel=1e-6)
+
+
+def test_weights_of_zero_are_an_error_even_with_a_ridge():
+    update = {"gradient": torch.ones(1), "hessian": torch.ones(1, 1)}
+    with pytest.raises(ft.ProtocolError, match="every weight is 0"):
+        aggregate([update] * 2, [0, 0], release=mpc.Newton(ridge=1))
+
+
 def test_with_noise_the_step_is_near_but_not_exact():
     privacy = ft.Privacy(clip_norm=100, noise_multiplier=1e-5)
     step, expected = solve([[40, 4], [4, 80]], [4, -8], ridge=1e-2, privacy=privacy)
@@ -103,3 +127,10 @@ def test_with_noise_the_step_is_near_but_not_exact():
 def test_other_templates_are_refused(shapes):
     with pytest.raises(ft.ArgumentError, match="Newton needs"):
         Federation({key: torch.empty(shape) for key, shape in shapes.items()}, release=mpc.Newton())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn, torch.int64, torch.cfloat])
+def test_dtypes_that_cannot_hold_a_step_are_refused(dtype):
+    template = {"gradient": torch.empty(1, dtype=dtype), "hessian": torch.empty(1, 1)}
+    with pytest.raises(ft.ArgumentError, match=r"Newton needs.*float64"):
+        Federation(template, release=mpc.Newton())

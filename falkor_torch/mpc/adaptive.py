@@ -17,13 +17,14 @@ from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError
 from falkor_torch.mpc.arithmetic import multiply, truncate
 from falkor_torch.mpc.comparison import is_negative, times_bit
 from falkor_torch.mpc.division import divide, divide_by_root
-from falkor_torch.mpc.optimizers import Optimizer, real_view
+from falkor_torch.mpc.optimizers import Optimizer, extreme
 from falkor_torch.mpc.release import Inputs, Memory, settle_number
 from falkor_torch.mpc.session import Session
 from falkor_torch.mpc.shared import Shared, bits_of, constant
 from falkor_torch.parties import Program
 
 MAX_BOUND = 2.0**16
+_DEFAULT_BOUND = 8.0
 _MAX_BETA = 1 - 1e-9
 _FIRST_MOMENT_BITS = 56
 _SECOND_MOMENT_BITS = 84  # which leaves 40 for a beta
@@ -40,7 +41,7 @@ class _Adaptive(Optimizer):
     lr: float = 0.01
     beta1: float = 0.9
     tau: float = 1e-3
-    bound: float = 8.0
+    bound: float = _DEFAULT_BOUND
 
     HAS_STATE = True
     _most_steps: ClassVar[int] = 2**63
@@ -49,7 +50,7 @@ class _Adaptive(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         settle_number(self, "beta1", 0, _MAX_BETA)
-        settle_number(self, "tau", self._least_tau, 1)
+        settle_number(self, "tau", self._least_tau(_DEFAULT_BOUND), 1)
         settle_number(self, "bound", 1, MAX_BOUND)
 
     @override
@@ -60,16 +61,21 @@ class _Adaptive(Optimizer):
                 f"a noisy mean could reach {inputs.noisy_bound:.3g}, and {type(self).__name__} "
                 f"takes up to {MAX_BOUND:,.0f}; lower clip_norm or raise min_clients"
             )
+        bound = inputs.noisy_bound or self.bound
+        if self.tau < (least := self._least_tau(bound)):
+            cure = "clip_norm" if inputs.noisy_bound else "bound="
+            raise ArgumentError(
+                f"on shares, a mean of up to {bound:.6g} leaves too few bits for tau={self.tau:g}; "
+                f"raise tau above {least:.3g}, lower {cure}, or use mpc.PlainOptimizer"
+            )
 
     @override
     def check_update(self, inputs: Inputs, update: StateDict) -> None:
+        super().check_update(inputs, update)
         for name in sorted(self.optimized(inputs.layout)):
-            values = real_view(update[name].detach().resolve_conj())
-            values = values.float() if values.itemsize == 1 else values
-            low, high = map(float, values.aminmax()) if values.numel() else (0, 0)
-            if max(-low, high) > self.bound:
+            if abs(value := extreme(update[name])) > self.bound:
                 raise EncodingError(
-                    f"{name!r} holds {max(low, high, key=abs):.6g}, but on shares "
+                    f"{name!r} holds {value:.6g}, but on shares "
                     f"{type(self).__name__} takes updates within ±{self.bound:g}; send the old "
                     "model minus the new, name buffers in buffers=, or raise bound="
                 )
@@ -129,9 +135,9 @@ class _Adaptive(Optimizer):
         bound = 1.01 * m.bound / self.tau
         return (yield from divide(session, m, root + self.tau, lowest=self.tau, bound=bound))
 
-    @property
-    def _least_tau(self) -> float:
-        return 1e-9
+    def _least_tau(self, bound: float) -> float:
+        """The moments have a fixed number of bits, so their resolution goes with the bound."""
+        return 1e-9 * (bound / _DEFAULT_BOUND)
 
     @property
     def _first_v(self) -> float:
@@ -218,10 +224,11 @@ class FedAdam(_Adaptive):
         bound = 1.01 * m.bound / math.sqrt(self.tau)
         return (yield from divide_by_root(session, m, v + self.tau, lowest=self.tau, bound=bound))
 
-    @property
     @override
-    def _least_tau(self) -> float:
-        return super()._least_tau if self.variant == "reddi" else 1e-12
+    def _least_tau(self, bound: float) -> float:
+        if self.variant == "reddi":
+            return super()._least_tau(bound)
+        return 1e-12 * (bound / _DEFAULT_BOUND) ** 2
 
     @property
     @override

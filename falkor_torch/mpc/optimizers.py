@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from falkor_torch.encoding import Layout
+from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.encoding.layout import Entry
-from falkor_torch.errors import ArgumentError
+from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError
 from falkor_torch.mpc.comparison import round_exactly
 from falkor_torch.mpc.means import Reciprocal, blocks
 from falkor_torch.mpc.release import OUTPUT, Inputs, Memory, Release, settle_number
@@ -21,6 +21,7 @@ from falkor_torch.ops import wide
 from falkor_torch.parties import Program
 
 _OUTPUT_SCALE = 32
+_MAX_INTEGER = 2**44  # beyond it, a division to 48 bits could miss the mean
 _RUNNING_STATISTICS = {"running_mean", "running_var"}  # of torch's normalisation layers
 
 
@@ -73,6 +74,15 @@ class Optimizer(Release):
         self.optimized(inputs.layout)
 
     @override
+    def check_update(self, inputs: Inputs, update: StateDict) -> None:
+        for name, _, dtype in inputs.layout.entries:
+            if dtype in {torch.int64, torch.uint64} and abs(extreme(update[name])) > _MAX_INTEGER:
+                raise EncodingError(
+                    f"{name!r} holds an integer beyond ±2^44, which cannot be averaged exactly on "
+                    "shares; send the old model minus the new, or leave it out of the template"
+                )
+
+    @override
     def outputs(self, layout: Layout) -> int:
         return layout.words
 
@@ -103,7 +113,10 @@ class Optimizer(Release):
             lr = self.lr if index < len(groups[0]) else 1
             values = wide.to_float(part).mul_(lr * 2.0**-_OUTPUT_SCALE)
             target = real_view(step[entry.name])
-            target.copy_((values if _has_fractions(entry) else values.round_()).view(target.shape))
+            if _has_fractions(entry):
+                store_step(entry.name, target, values.view(target.shape))
+            else:
+                target.copy_(values.round_().view(target.shape))
         return step
 
     def _groups(self, layout: Layout) -> list[list[Entry]]:
@@ -135,6 +148,24 @@ class FedAvg(Optimizer):
 def real_view(tensor: Tensor) -> Tensor:
     """Return a complex tensor as pairs of reals, and any other as it is."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def extreme(tensor: Tensor) -> float:
+    """Return the real number in a tensor that is furthest from 0."""
+    values = real_view(tensor.detach().resolve_conj())
+    if values.itemsize == 1 or not values.is_floating_point():  # some have no aminmax
+        values = values.double()
+    return max(map(float, values.aminmax()), key=abs) if values.numel() else 0.0
+
+
+def store_step(name: str, target: Tensor, step: Tensor) -> None:
+    """Round a step to its tensor's dtype, or refuse one that would overflow."""
+    if abs(value := extreme(step)) > torch.finfo(target.dtype).max:
+        raise ProtocolError(
+            f"the step of {name!r} holds {value:.6g}, which {target.dtype} cannot; "
+            "lower lr, or use a wider dtype"
+        )
+    target.copy_(step)
 
 
 def _has_fractions(entry: Entry) -> bool:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.errors import ArgumentError, check_type
-from falkor_torch.mpc.optimizers import Optimizer, real_view
+from falkor_torch.mpc.optimizers import Optimizer, real_view, store_step
 
 
 class PlainOptimizer:
@@ -16,6 +16,7 @@ class PlainOptimizer:
         self.optimizer = optimizer
         self._moments: dict[str, dict[str, Tensor]] = {}
 
+    @torch.inference_mode(False)  # or the moments could not change outside it
     def step(self, mean: StateDict) -> dict[str, Tensor]:
         """Take the mean update, such as `result.mean`, and return what to subtract."""
         optimized = self.optimizer.optimized(Layout.of(mean))
@@ -25,7 +26,8 @@ class PlainOptimizer:
         for name, target in targets.items():
             known = self._moments.get(name, {})
             moments = self._moments[name] = {k: t.to(target.device) for k, t in known.items()}
-            target.copy_(self.optimizer.direction(target.double(), moments) * self.optimizer.lr)
+            direction = self.optimizer.direction(target.double(), moments)
+            store_step(name, target, direction * self.optimizer.lr)
         return step
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -36,14 +38,18 @@ class PlainOptimizer:
             for moment, tensor in moments.items()
         }
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state: StateDict) -> None:
         """Go on from what `state_dict` returned."""
         loaded: dict[str, dict[str, Tensor]] = {}
         for key, _, _ in Layout.of(state).entries if state else ():
             moment, _, name = key.partition("/")
             loaded.setdefault(name, {})[moment] = state[key].detach().to(torch.float64, copy=True)
-        if any(moments.keys() != {"m", "v"} for moments in loaded.values()):
-            raise ArgumentError("the state must be a PlainOptimizer.state_dict(): m and v by name")
+        if not all(map(_are_sound, loaded.values())):
+            raise ArgumentError(
+                "the state must be a PlainOptimizer.state_dict(): for each name, a finite m and v "
+                "of one shape, with no v below 0"
+            )
         self._moments = loaded
 
     def _check_fits(self, targets: dict[str, Tensor]) -> None:
@@ -57,3 +63,9 @@ class PlainOptimizer:
         for name, target in targets.items():
             if not target.double().sum().isfinite():
                 raise ArgumentError(f"{name!r} holds a NaN or an infinity; skip this round")
+
+
+def _are_sound(moments: dict[str, Tensor]) -> bool:
+    if moments.keys() != {"m", "v"} or moments["m"].shape != moments["v"].shape:
+        return False
+    return bool(moments["m"].isfinite().all() and moments["v"].sqrt().isfinite().all())

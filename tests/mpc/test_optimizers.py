@@ -54,6 +54,7 @@ def test_steps_match_float64(release, rng):
         (mpc.FedAdam(lr=1, beta1=0, beta2=0, tau=1), {}, 1e-9),
         (mpc.FedAdam(lr=1, tau=1e-9), {}, 1e-5),
         (mpc.FedAdam(lr=1, tau=1e-12, variant="falkor"), {}, 1e-8),
+        (mpc.FedAdam(lr=1, tau=1e-5, bound=2**16), {"servers": 2}, 1e-5),
         (mpc.FedAdam(lr=1, bound=256), {"largest": 256}, 1e-8),
         (mpc.FedAdagrad(lr=1, bound=2**16), {"largest": 2**16}, 1e-8),
         (mpc.FedYogi(lr=1, bound=2**16), {"largest": 2**16}, 1e-8),
@@ -77,12 +78,16 @@ def test_in_the_clear_with_a_checkpoint(release, rng):
 
 def test_in_the_clear_bad_input_changes_nothing():
     plain = mpc.PlainOptimizer(mpc.FedAdam())
+    with torch.inference_mode():  # which must not stick to the moments
+        plain.step(vector(1, 2))
     plain.step(vector(1, 2))
     before = plain.state_dict()
     for call, cause in [
         (lambda: plain.step(vector(1, 2, 3)), "names or shapes"),
         (lambda: plain.step(vector(1, np.nan)), "'w' holds a NaN"),
         (lambda: plain.load_state_dict(vector(1, 2)), "m and v"),
+        (lambda: plain.load_state_dict(before | {"v/w": -before["v/w"]}), "m and v"),
+        (lambda: plain.load_state_dict(before | {"m/w": torch.zeros(3)}), "m and v"),
         (lambda: mpc.PlainOptimizer(mpc.Newton()), "of type Optimizer"),
     ]:
         with pytest.raises(ft.ArgumentError, match=cause):
@@ -130,6 +135,21 @@ def test_division_holds_at_the_ends_of_the_encoding(bits):
         assert step.step["w"].tolist() == pytest.approx([value, -value, 1], rel=2**-47)
 
 
+def test_integers_are_averaged_exactly_or_refused():
+    updates = [{"n": torch.tensor([2**44 - 1, -(2**44)])}] * 2
+    assert aggregate(updates, [3, 4], release=mpc.FedAvg()).step["n"].equal(updates[0]["n"])
+    with pytest.raises(ft.EncodingError, match="'n' holds an integer beyond"):
+        aggregate([{"n": torch.tensor(2**55 + 1)}] * 2, release=mpc.FedAdam())
+
+
+def test_a_step_beyond_its_dtype_is_an_error_in_both_forms():
+    release, update = mpc.FedAvg(lr=2), vector(1, -60_000, dtype=torch.float16)
+    with pytest.raises(ft.ProtocolError, match="'w' holds -120000"):
+        aggregate([update] * 2, release=release)
+    with pytest.raises(ft.ProtocolError, match="'w' holds -120000"):
+        mpc.PlainOptimizer(release).step(update)
+
+
 def test_weights_of_zero_are_an_error():
     with pytest.raises(ft.ProtocolError, match="weight of 0"):
         aggregate([vector(1), vector(2)], [0, 0], release=mpc.FedAvg())
@@ -160,6 +180,8 @@ def test_adagrad_stops_before_its_state_could_wrap(monkeypatch):
         ({"tau": 0}, "tau"),
         ({"tau": 1e-12}, "tau"),
         ({"bound": np.inf}, "bound"),
+        ({"tau": 1e-8, "bound": 1000}, "too few bits"),
+        ({"tau": 1e-9, "bound": 1000, "variant": "falkor"}, "too few bits"),
         ({"variant": "adam"}, "'reddi' or 'falkor'"),
         ({"buffers": "w"}, "must be names"),
         ({"buffers": nn.BatchNorm1d(1).named_buffers()}, "must be names"),

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from falkor_torch import ops
-from falkor_torch.encoding import Layout
-from falkor_torch.errors import ArgumentError, checked_integer
-from falkor_torch.mpc.optimizers import real_view
+from falkor_torch.encoding import Layout, StateDict
+from falkor_torch.errors import ArgumentError, ProtocolError, checked_integer
+from falkor_torch.mpc.optimizers import extreme, real_view
 from falkor_torch.mpc.release import checked_number, settle_number
 from falkor_torch.ops.noise import discrete_gaussian
 
@@ -76,7 +76,7 @@ class Privacy:
 
     def clipping_factor(self, tensors: Iterable[Tensor]) -> float:
         """Return what to multiply an update by. With a NaN it is 1, and the encoding refuses."""
-        norm = math.sqrt(math.fsum(map(_sum_of_squares, tensors)))
+        norm = math.sqrt(sum(map(_sum_of_squares, tensors)))
         return self.clip_norm / norm if self.clip_norm < norm < math.inf else 1.0
 
     def add_noise(self, share: Tensor, key: bytes, layout: Layout, fraction_bits: int) -> None:
@@ -84,6 +84,16 @@ class Privacy:
         noise = discrete_gaussian(key, self.sigma(layout, fraction_bits), layout.words)
         checksums = ops.fold(noise.to(share.device), share[: layout.words])
         share[-len(checksums) :] += share.new_tensor(checksums)
+
+    def check_mean(self, mean: StateDict) -> None:
+        """Refuse a mean that the noise has pushed beyond its dtype."""
+        for name, tensor in mean.items():
+            most = torch.finfo(tensor.dtype).max
+            if most < 2.0**62 and not abs(extreme(tensor)) < most:  # some saturate, some give NaN
+                raise ProtocolError(
+                    f"with its noise, the mean of {name!r} is beyond {tensor.dtype}; "
+                    "lower clip_norm, or make the template torch.float32"
+                )
 
     def _clipped(self, fraction_bits: int) -> float:
         return math.ldexp(self.clip_norm, fraction_bits) * _FLOAT_SLACK

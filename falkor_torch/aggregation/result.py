@@ -87,6 +87,8 @@ def reconstruct(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Result:
     mean, weight = job.encoding.open(
         job.layout, [masked, *parts], len(total.cohort), max_clients=job.max_clients
     )
+    if job.privacy is not None:
+        job.privacy.check_mean(mean)
     return Result(_moved(mean, masked.device), weight, len(total.cohort))
 
 

@@ -36,10 +36,11 @@ def test_a_low_precision_update_is_not_rounded_past_the_clip_norm():
     assert float(words[:1000].double().norm()) / 2**25 == pytest.approx(5, abs=1e-6)
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e154, 1e300])
 def test_clipping_hides_no_nan(value):
+    update = vector(1, value, dtype=torch.float64)
     with pytest.raises(ft.EncodingError, match="'w' holds"):
-        aggregate([vector(1, value, dtype=torch.float64)] * 2, privacy=PRIVACY)
+        aggregate([update | {"z": update["w"]}] * 2, privacy=PRIVACY)
 
 
 @pytest.mark.parametrize("servers", [2, 4])
@@ -49,6 +50,13 @@ def test_each_server_adds_the_full_noise(servers, release):
     noise = (result.step if release else result.mean)["w"]
     assert float(noise.std()) == pytest.approx(1.5 * math.sqrt(servers) / 5, rel=0.03)
     assert abs(float(noise.mean())) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_noise_beyond_the_dtype_is_an_error(dtype):
+    privacy = ft.Privacy(clip_norm=1e4, noise_multiplier=20)
+    with pytest.raises(ft.ProtocolError, match="mean of 'w' is beyond"):
+        aggregate([{"w": torch.zeros(100, dtype=dtype)}] * 2, privacy=privacy)
 
 
 def test_an_adaptive_optimiser_takes_noise_far_beyond_its_bound():

@@ -9,7 +9,7 @@ from falkor_torch.aggregation import Enrolment, Funnel, Job, Result, Server, Upl
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import Encoding, Layout
 from falkor_torch.errors import ProtocolError
-from falkor_torch.flower import arrays, messages
+from falkor_torch.flower import binding, messages
 from falkor_torch.flower.helpers import Helpers
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
@@ -33,22 +33,25 @@ class Aggregator:
     ) -> "OpenRound":
         """Add the job and the round to the inner strategy's messages."""
         server = self._server_for(layout, max(len(instructions), self._min_clients))
+        own_config = binding.differing_names(instructions)
         request = messages.content(
-            step=Step.UPLOAD, job=server.job.to_bytes(), round=number, weight_key=weight_key
+            step=Step.UPLOAD,
+            job=server.job.to_bytes(),
+            round=number,
+            weight_key=weight_key,
+            own_config=own_config,
         )
-        round_ = server.job.round(number, arrays.model_digest(instructions[0].content))
         for instruction in instructions:
             instruction.content = RecordDict({**instruction.content, **request})
-        return OpenRound(Funnel(round_), server, self._helpers)
+        context = binding.round_context(instructions[0], self._helpers.run_digest, own_config)
+        return OpenRound(Funnel(server.job.round(number, context)), server, self._helpers)
 
     def _server_for(self, layout: Layout, clients: int) -> Server:
         others = self._helpers.identities
         if self._server:
             job = self._server.job
-            if (job.layout, list(job.servers[1:])) == (
-                layout,
-                others,
-            ) and clients <= job.max_clients:
+            is_same = job.layout == layout and list(job.servers[1:]) == others
+            if is_same and clients <= job.max_clients:
                 return self._server
         identity = Identity.generate()
         job = Job(

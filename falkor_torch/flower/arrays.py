@@ -1,13 +1,11 @@
 """Flower's arrays as tensors, and back."""
 
-import hashlib
 import io
-import json
 import warnings
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
 from falkor_torch.encoding import StateDict
@@ -72,14 +70,3 @@ def for_numpy(record: ArrayRecord) -> ArrayRecord:
             for name, array in record.items()
         }
     )
-
-
-def model_digest(content: RecordDict) -> bytes:
-    """Hash all arrays that a client is shown."""
-    digest = hashlib.sha256(b"falkor/v1/flower-model")
-    for key, record in sorted(content.array_records.items()):
-        for name, array in record.items():  # whose order matters to to_numpy_ndarrays
-            facts = key, name, array.dtype, array.shape, array.stype, len(array.data)
-            digest.update(json.dumps(facts).encode())
-            digest.update(array.data)
-    return digest.digest()

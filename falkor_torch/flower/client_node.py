@@ -6,7 +6,7 @@ from torch import Tensor
 
 from falkor_torch.aggregation import Client, Job
 from falkor_torch.errors import EncodingError, ProtocolError, checked_integer
-from falkor_torch.flower import arrays, messages, metrics
+from falkor_torch.flower import arrays, binding, messages, metrics
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 from falkor_torch.flower.node_config import ClientConfig
@@ -30,7 +30,14 @@ def answer(
             "connect it, and count it in FalkorStrategy(helpers=)"
         )
     weight_key = messages.field(message, "weight_key", str)
-    round_ = job.round(messages.field(message, "round", int), arrays.model_digest(message.content))
+    own_config = messages.field(message, "own_config", list)
+    if unasked := [name for name in own_config if name not in config.own_config]:
+        raise ProtocolError(
+            f"the config's {unasked[0]!r} differs between clients, which could single one out; "
+            "send all the same, or list it in each client's falkor-own-config"
+        )
+    told = binding.round_context(message, binding.run_digest(context.run_config), own_config)
+    round_ = job.round(messages.field(message, "round", int), told)
     client = Client(job, config.identity)
     message.content = RecordDict({k: v for k, v in message.content.items() if k != messages.RECORD})
     try:

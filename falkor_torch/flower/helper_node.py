@@ -1,20 +1,22 @@
 """What a SuperNode answers when it is one of the job's servers."""
 
-from flwr.app import Message, RecordDict
+from flwr.app import Context, Message, RecordDict
 
 from falkor_torch.aggregation import Cohort, Enrolment, Job, Server
 from falkor_torch.errors import ProtocolError
-from falkor_torch.flower import messages
+from falkor_torch.flower import binding, messages
 from falkor_torch.flower.messages import Step
 from falkor_torch.flower.node_config import HelperConfig
 
 
-def answer(message: Message, config: HelperConfig) -> RecordDict:
+def answer(message: Message, context: Context, config: HelperConfig) -> RecordDict:
     """Both answers carry the roster, so that the funnel can leave out whom this node would."""
     step = messages.field(message, "step", str)
     if step == Step.INTRODUCTION:
         return messages.content(
-            helper=config.identity.public.to_bytes(), roster=config.roster.packed
+            helper=config.identity.public.to_bytes(),
+            roster=config.roster.packed,
+            run_digest=binding.run_digest(context.run_config),
         )
     if step != Step.SHARE:
         raise ProtocolError(

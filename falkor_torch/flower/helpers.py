@@ -37,6 +37,7 @@ class Helpers:
         self._stale = True
         self._clients: set[int] = set()
         self.nodes: set[int] = set()  # all that have ever been helpers
+        self.run_digest = b""  # as they tell it, since Flower shows a strategy no run_config
 
     @property
     def identities(self) -> list[PublicIdentity]:
@@ -116,6 +117,7 @@ class Helpers:
         node = reply.metadata.src_node_id
         try:
             if public := messages.field(reply, "helper", bytes):
+                self.run_digest = messages.field(reply, "run_digest", bytes)
                 self._found[PublicIdentity.from_bytes(public)] = _Helper(node, _roster(reply))
                 self.nodes.add(node)
             else:

@@ -29,7 +29,7 @@ class Step(StrEnum):
     SHARE = "share"
 
 
-def content(**fields: int | str | bytes | list[bytes]) -> RecordDict:
+def content(**fields: int | str | bytes | list[bytes] | list[str]) -> RecordDict:
     """Return the content of a message with these fields."""
     return RecordDict({RECORD: ConfigRecord({"version": VERSION, **fields})})
 

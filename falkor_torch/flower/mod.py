@@ -26,7 +26,7 @@ def falkor_mod(message: Message, context: Context, call_next: ClientAppCallable)
             )
         config = read_node_config(context.node_config)
         if isinstance(config, HelperConfig):
-            content = helper_node.answer(message, config)
+            content = helper_node.answer(message, context, config)
         else:
             content = client_node.answer(message, context, call_next, config)
     except FalkorError as error:

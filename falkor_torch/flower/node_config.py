@@ -18,6 +18,7 @@ _CLIENT_KEYS = {
     "falkor-key": "the path of the key file that falkor keygen made for it",
     "falkor-helpers": "the paths of the helpers' .pub files, with commas between them",
 }
+_OWN_CONFIG = "falkor-own-config"
 _HELPER_KEYS = {
     "falkor-key": _CLIENT_KEYS["falkor-key"],
     "falkor-roster": "the path of a file with the id of each client that it serves",
@@ -30,10 +31,11 @@ class ClientConfig:
     """A node that trains."""
 
     def __init__(self, config: Mapping[str, object]) -> None:
-        _check_keys(config, _CLIENT_KEYS, "client")
+        _check_keys(config, _CLIENT_KEYS, "client", _OWN_CONFIG)
         self.identity = _load(Identity, "falkor-key", config["falkor-key"])
         paths = str(config["falkor-helpers"]).strip(", ").split(",")
         self.helpers = [_load(PublicIdentity, "falkor-helpers", path) for path in paths]
+        self.own_config = {name.strip() for name in str(config.get(_OWN_CONFIG, "")).split(",")}
 
 
 class HelperConfig:
@@ -57,17 +59,19 @@ class HelperConfig:
 
 def read_node_config(config: Mapping[str, object]) -> ClientConfig | HelperConfig:
     """Read a `context.node_config`, and the files that it names."""
-    is_helper = "falkor-helpers" not in config and (_HELPER_KEYS.keys() - _CLIENT_KEYS) & set(
-        config
-    )
+    of_helpers_only = _HELPER_KEYS.keys() - _CLIENT_KEYS
+    is_helper = "falkor-helpers" not in config and not of_helpers_only.isdisjoint(config)
     return HelperConfig(config) if is_helper else ClientConfig(config)
 
 
-def _check_keys(config: Mapping[str, object], keys: Mapping[str, str], role: str) -> None:
+def _check_keys(
+    config: Mapping[str, object], keys: Mapping[str, str], role: str, *optional: str
+) -> None:
+    known = [*keys, *optional]
     for key in config:
-        if key.replace("_", "-").startswith(_PREFIX) and key not in keys:
+        if key.replace("_", "-").startswith(_PREFIX) and key not in known:
             raise ArgumentError(
-                f"the node_config has {key}, but a {role} takes only {', '.join(keys)}"
+                f"the node_config has {key}, but a {role} takes only {', '.join(known)}"
             )
     for key, meaning in keys.items():
         if key not in config:

@@ -88,6 +88,45 @@ def test_a_client_that_is_shown_another_model_is_not_unmasked_with_the_rest(tmp_
     assert "may have been shown another model" in caplog.text
 
 
+class OnlyTheFirstSteps(FedAvg):
+    def configure_train(self, *arguments):
+        sent = super().configure_train(*arguments)
+        for place, each in enumerate(sent):
+            each.content = each.content.copy()
+            each.content["config"] = ConfigRecord({"steps": int(place == 0)})
+        return sent
+
+
+def test_a_config_may_differ_only_where_each_client_allows_it(tmp_path):
+    federation = Federation(tmp_path, lambda *told: (vector(told[2]["steps"]), {"num-examples": 1}))
+    assert federation.train(vector(7), inner=OnlyTheFirstSteps(fraction_evaluate=0)) == vector(7)
+    assert "the config's 'steps' differs between clients" in federation.strategy.failures[1]
+    for node in federation.clients:
+        federation.config(node)["falkor-own-config"] = "seed, steps"
+    assert federation.train(inner=OnlyTheFirstSteps(fraction_evaluate=0))["w"] == 1 / 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda message, _: message.content["config"].update(steps=0),
+        lambda message, _: message.content["falkor"].update(weight_key="errors"),
+        lambda message, _: setattr(message.metadata, "message_type", "evaluate"),
+        lambda _, context: context.run_config.update(steps=0),
+    ],
+)
+def test_a_client_that_is_quietly_told_otherwise_is_not_summed_with_the_rest(tmp_path, change):
+    def on_the_way(message, context, call_next):
+        if context.node_config.get("partition-id") == 0 and "config" in message.content:
+            change(message, context)
+        return call_next(message, context)
+
+    def train(index, *_):
+        return vector(index), {"num-examples": 1, "errors": 1}
+
+    assert Federation(tmp_path, train, mods=[on_the_way, falkor_mod]).train()["w"] == 1.5
+
+
 def test_a_helper_answers_one_cohort_a_round(tmp_path):
     federation = Federation(tmp_path)
     federation.train()

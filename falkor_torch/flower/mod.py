@@ -1,6 +1,6 @@
 """The one line that a ClientApp needs."""
 
-from flwr.app import Context, Error, Message, MessageType
+from flwr.app import Context, Error, Message
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
@@ -11,13 +11,11 @@ from falkor_torch.flower.node_config import HelperConfig, read_node_config
 
 
 def falkor_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """Mask what a train or evaluate function returns, and refuse to run it unmasked.
+    """Mask what a function of the app returns, and refuse to run it unmasked.
 
     List it first, so that it masks what the other mods return. On a node whose `node_config` makes
     it a helper, it answers for that server, and the function never runs.
     """
-    if message.metadata.message_type.partition(".")[0] == MessageType.QUERY:
-        return call_next(message, context)
     try:
         if not messages.is_falkor(message):
             raise ProtocolError(

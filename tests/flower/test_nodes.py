@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from flwr.app import ConfigRecord, Message
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -29,6 +29,13 @@ def test_a_plain_strategy_gets_a_refusal_and_no_update(tmp_path):
     assert len(federation.exchanges) == 6
     for _, reply in federation.exchanges:
         assert "only masked updates; wrap the ServerApp's strategy" in reply.error.reason
+
+
+def test_a_query_function_behind_the_mod_is_refused_too(tmp_path):
+    federation = Federation(tmp_path)
+    federation.app.query()(lambda *_: pytest.fail("it ran"))
+    (reply,) = federation.send_and_receive([Message(RecordDict(), federation.clients[0], "query")])
+    assert "only masked updates" in reply.error.reason
 
 
 def test_a_reply_shows_no_value_weight_or_metric(tmp_path):

@@ -52,6 +52,11 @@ def is_falkor(message: Message) -> bool:
     return message.has_content() and RECORD in message.content.config_records
 
 
+def has_vector(message: Message) -> bool:
+    """Tell whether a message was made by `content_with`."""
+    return message.has_content() and _WORDS in message.content
+
+
 def sender(reply: Message) -> str:
     """Name the node that replied. For one that is lost, the SuperLink replies in its own name."""
     node = reply.metadata.src_node_id

@@ -149,7 +149,13 @@ class FalkorStrategy(Strategy):
         plain: list[Message] = []
         masked: list[Message] = []
         for reply in replies:  # an app chooses for itself whether to mask its evaluation
-            (masked if messages.is_falkor(reply) else plain).append(reply)
+            (masked if messages.has_vector(reply) else plain).append(reply)
+        if not self._warned_of_plain and any(reply.has_content() for reply in plain):
+            self._warned_of_plain = True
+            logger.warning(
+                "Falkor: each client's evaluation metrics travel in the clear; to mask them, use "
+                "@app.evaluate(mods=[falkor_mod])"
+            )
         if masked:
             pending.round.add(masked)
             try:
@@ -162,6 +168,7 @@ class FalkorStrategy(Strategy):
 
     def _begin_run(self) -> None:
         self.failures: dict[int, str] = {}
+        self._warned_of_plain = False
         self._helpers = Helpers(self.helpers, self._helper_timeout)
         self._training = Aggregator(self._helpers, self.min_clients, self._encoding)
         self._evaluation = Aggregator(self._helpers, self.min_clients, Encoding())

@@ -79,16 +79,18 @@ def test_a_round_is_one_message_to_each_node_and_helpers_are_not_sampled(tmp_pat
     assert len(steps) == len(later) + 6
 
 
-def test_evaluation_without_the_mod_passes_through(tmp_path):
+def test_evaluation_without_the_mod_passes_through_with_a_warning(tmp_path, caplog):
     def on_training(message, context, call_next):
-        is_training = message.metadata.message_type == "train"
-        return (
-            falkor_mod(message, context, call_next) if is_training else call_next(message, context)
-        )
+        if message.metadata.message_type == "train":
+            return falkor_mod(message, context, call_next)
+        reply = call_next(message, context)
+        reply.content.update(message.content)  # as an app does that fills in what it was sent
+        return reply
 
     federation = Federation(tmp_path, mods=[on_training])
-    federation.train(inner=flower.FedAvg())
+    federation.train(rounds=2, inner=flower.FedAvg())
     assert federation.result.evaluate_metrics_clientapp[1]["accuracy"] == pytest.approx(1 / 6)
+    assert caplog.text.count("evaluation metrics travel in the clear") == 1
 
 
 def test_replies_are_added_as_they_arrive(tmp_path):

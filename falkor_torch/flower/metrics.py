@@ -47,7 +47,7 @@ def pack(metrics: Metrics, largest_word: int) -> tuple[Tensor, list[str]]:
     fits = [abs(value) * _ONE < largest_word for value in values]
     words = _name_words(_text(lengths))
     words += [round(value * _ONE) if ok else 0 for value, ok in zip(values, fits, strict=True)]
-    words += [0 if ok else _ONE for ok in fits]
+    words += [0 if ok else largest_word // 2 for ok in fits]  # shows at any total weight
     return torch.tensor(words, device="cpu"), sorted(metrics.keys() - lengths.keys())
 
 

@@ -119,7 +119,7 @@ def test_the_compact_encoding_leaves_metrics_exact(tmp_path):
 
 def test_a_bad_metric_costs_only_itself(tmp_path, caplog):
     figures = [{"loss": x, "time": 1e30, "ok": 1, "long": [0] * 300} for x in (math.nan, 1)]
-    federation = sending(tmp_path, [vector(2)] * 2, metrics=figures)
+    federation = sending(tmp_path, [vector(2)] * 2, [1, 10**8], figures)
     assert federation.train()["w"] == 2
     expected = {"loss": math.nan, "time": math.nan, "ok": 1}
     assert dict(federation.result.train_metrics_clientapp[1]) == pytest.approx(

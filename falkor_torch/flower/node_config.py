@@ -51,6 +51,8 @@ class HelperConfig:
                 "falkor-store must be a full path, or a start from another folder would forget "
                 "the rounds that were answered"
             )
+        if not self.store.parent.is_dir():  # said now, and not after the clients have trained
+            raise ArgumentError(f"falkor-store: there is no folder {self.store.parent}; make it")
         floor = config["falkor-min-clients"]
         if not isinstance(floor, int):
             raise ArgumentError("falkor-min-clients must be an integer, with no quotes")

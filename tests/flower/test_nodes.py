@@ -175,6 +175,7 @@ def test_a_helper_keeps_its_own_roster(tmp_path, caplog):
         ("clients", {"falkor_min_clients": 3}, "has falkor_min_clients, but a client takes only"),
         ("helpers", {"falkor-store": None}, "helper's --node-config needs falkor-store"),
         ("helpers", {"falkor-store": "store.sqlite"}, "must be a full path"),
+        ("helpers", {"falkor-store": "/no/folder/s"}, "there is no folder /no/folder"),
         ("helpers", {"falkor-roster": None}, "needs falkor-roster"),
         ("helpers", {"falkor-min-clients": 1}, "falkor-min-clients must be from 2"),
         ("helpers", {"falkor-min-clients": "3"}, "must be an integer"),

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from flwr.app import Message, RecordDict
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from typing_extensions import override
@@ -77,7 +78,11 @@ class _View(Grid):
 
     @override
     def get_node_ids(self) -> Iterable[int]:
-        return self._whole.get_node_ids()
+        return [node.node_id for node in self.get_nodes()]
+
+    @override
+    def get_nodes(self) -> Iterable[NodeInfo]:
+        return self._whole.get_nodes()
 
     @override
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
@@ -96,8 +101,8 @@ class ClientsOnly(_View):
         self._hidden = hidden
 
     @override
-    def get_node_ids(self) -> Iterable[int]:
-        return [node for node in self._whole.get_node_ids() if node not in self._hidden]
+    def get_nodes(self) -> Iterable[NodeInfo]:
+        return [node for node in self._whole.get_nodes() if node.node_id not in self._hidden]
 
     @override
     def send_and_receive(

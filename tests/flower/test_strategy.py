@@ -79,6 +79,17 @@ def test_a_round_is_one_message_to_each_node_and_helpers_are_not_sampled(tmp_pat
     assert len(steps) == len(later) + 6
 
 
+def test_the_inner_strategy_sees_all_that_flower_knows_of_the_clients(tmp_path):
+    class Choosy(flower.FedAvg):
+        def configure_train(self, number, arrays, config, grid):
+            self.seen = {node.node_id: node.status for node in grid.get_nodes()}
+            return []
+
+    federation, inner = Federation(tmp_path), Choosy(fraction_evaluate=0)
+    federation.train(inner=inner)
+    assert inner.seen == dict.fromkeys(federation.clients, "online")
+
+
 def test_evaluation_without_the_mod_passes_through_with_a_warning(tmp_path, caplog):
     def on_training(message, context, call_next):
         if message.metadata.message_type == "train":

@@ -6,7 +6,8 @@ the mean.
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from flwr.app import ConfigRecord, Message, RecordDict, UserConfig
 
@@ -45,8 +46,9 @@ def differing_names(instructions: Sequence[Message]) -> list[str]:
 
 
 def _settings(content: RecordDict) -> dict[tuple[str, str], bytes]:
+    records: dict[str, Mapping[str, Any]] = {**content.config_records, **content.metric_records}
     return {
         (key, name): ConfigRecord({name: record[name]}).deflate()
-        for key, record in sorted({**content.config_records, **content.metric_records}.items())
+        for key, record in sorted(records.items())
         for name in sorted(record)
     }

@@ -78,6 +78,7 @@ class FalkorStrategy(Strategy):
         self._weight_key: str = getattr(strategy, "weighted_by_key", "num-examples")
         self._model: ArrayRecord | None = None
         self._pending: _Pending | None = None
+        self._warned_of_plain = False
         self._begin_run()
 
     @override
@@ -168,7 +169,6 @@ class FalkorStrategy(Strategy):
 
     def _begin_run(self) -> None:
         self.failures: dict[int, str] = {}
-        self._warned_of_plain = False
         self._helpers = Helpers(self.helpers, self._helper_timeout)
         self._training = Aggregator(self._helpers, self.min_clients, self._encoding)
         self._evaluation = Aggregator(self._helpers, self.min_clients, Encoding())

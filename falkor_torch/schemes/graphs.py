@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from typing import TypeAlias
 
 import torch
@@ -30,7 +30,7 @@ class Graph(ABC):
         self.degree = degree
         self.most_peers = degree.holders
 
-    def choose(self, me: Member) -> Program[Container[PartyId]]:
+    def choose(self, me: Member) -> Program[Collection[PartyId]]:
         """As a client, return who may hold its shares, if the server introduces them."""
         yield from ()
         return me.setting.everyone
@@ -79,7 +79,7 @@ class ChosenGraph(Graph):
         self.most_peers = 4 * degree.holders
 
     @override
-    def choose(self, me: Member) -> Program[Container[PartyId]]:
+    def choose(self, me: Member) -> Program[Collection[PartyId]]:
         others = random.SystemRandom().sample(range(me.setting.clients - 1), self.degree.holders)
         chosen = {other + (other >= me.id) for other in others}
         yield me.tell(_CHOICE, pack_ids(chosen))

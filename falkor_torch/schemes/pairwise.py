@@ -95,7 +95,7 @@ class Bonawitz(Protocol):
         receipts = dict.fromkeys(holders if self.setting.active_server else (), b"")
         yield channels.post(me, INPUT, receipts, self.masks.hide(me, values, seeds))
 
-        missing = yield from self._hear_who_is_missing(me, channels, holders, held)
+        missing = yield from self._hear_who_is_missing(me, channels, chosen, held)
         released = {
             owner: both[_SHARE_BYTES:] if owner in missing else both[:_SHARE_BYTES]
             for owner, both in held.items()
@@ -146,7 +146,11 @@ class Bonawitz(Protocol):
         return Total(self.masks.reveal(me, total, seeds), counted.keys())
 
     def _hear_who_is_missing(
-        self, me: Member, channels: Channels, holders: list[PartyId], held: Mapping[PartyId, bytes]
+        self,
+        me: Member,
+        channels: Channels,
+        chosen: Collection[PartyId],
+        held: Mapping[PartyId, bytes],
     ) -> Program[set[PartyId]]:
         """Return whose keys the server wants. Against a cheat, prove that ours is not one."""
         limit = parcels_bytes(len(held) + 1, 0) + self.setting.dropouts * ID_BYTES
@@ -156,12 +160,14 @@ class Bonawitz(Protocol):
         if me.id in missing:
             raise ProtocolError("the server asks for our shares, and says that we dropped out")
         if self.setting.active_server:
+            if not all(holder in held or holder in missing for holder in chosen):
+                raise ProtocolError("the server left out holders that it does not name as missing")
             owners = {owner for owner, both in held.items() if both} - missing
             if channels.open(me, INPUT, receipts).keys() != owners:
                 raise ProtocolError("the server's receipts are not those of the counted clients")
             digests = dict.fromkeys(held.keys() - missing, views.digest(notice))
             confirmed = yield from views.confirm(me, channels, digests)
-            self._insist(confirmed.intersection(holders), "confirmed the set")
+            self._insist(confirmed.intersection(chosen), "confirmed the set")
         return missing
 
     def _recover(self, clients: list[PartyId], holders: Holders) -> Program[dict[PartyId, bytes]]:

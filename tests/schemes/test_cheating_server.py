@@ -116,6 +116,17 @@ def test_a_set_that_is_too_small_is_refused(name, active):
     assert not cheat.released
 
 
+def test_the_count_cannot_be_kept_up_by_naming_nobody_as_missing():
+    protocol, lax = (PROTOCOLS["bonawitz"](Setting(CLIENTS, 3, True)) for _ in range(2))
+    lax.setting = replace(lax.setting, dropout_rate=0.45)
+    protocol.server = lambda me: lax.server(replace(me, setting=lax.setting))
+    cheat = Cheat(input=lambda _, rows: rows.update({SERVER: b""}))
+    drop = dict.fromkeys(range(9), KEYS)  # which leaves just a threshold
+    with pytest.raises(ProtocolError, match="does not name as missing"):
+        simulate(lambda _: protocol, INPUTS, drop=drop, active_server=True, interfere=cheat)
+    assert not cheat.released
+
+
 @pytest.mark.parametrize("name", SECURE)
 def test_swapped_keys_are_noticed(name):
     def swap(_, rows):

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
@@ -58,12 +59,9 @@ class Scenario:
                 f"{list(inputs.shape)}; scale and round floats first"
             )
         clients, length = inputs.shape
-        check_type("drop", drop, Iterable)
-        steps = drop if isinstance(drop, Mapping) else dict.fromkeys(drop, INPUT)
-        drops = {checked_integer("a client in drop", i, 0, clients - 1): steps[i] for i in steps}
+        drops = _steps_by_client(drop, clients)
         if dropout_rate is None:
-            most = int(_HIGHEST_IMPLIED_RATE * clients)
-            dropout_rate = max(DEFAULT_RATE, min(len(drops), most) / max(clients, 1))
+            dropout_rate = implied_dropout_rate(len(drops), clients)
         built = _factory(protocol)(Setting(clients, length, dropout_rate=dropout_rate, **setting))
         lowest, highest = map(int, inputs.aminmax())
         if max(-lowest, highest) > built.input_bound:
@@ -121,6 +119,20 @@ class Scenario:
         later = f"; then {causes[server]}" if first != server and server in causes else ""
         culprit = "" if first == server else f"party {first} gave up: "
         return ProtocolError(f"{culprit}{causes[first]}{later}")
+
+
+def implied_dropout_rate(dropouts: int, clients: int) -> float:
+    """Return the rate to size a protocol for, where only the number that vanish is given."""
+    return max(DEFAULT_RATE, min(dropouts, int(_HIGHEST_IMPLIED_RATE * clients)) / max(clients, 1))
+
+
+def _steps_by_client(drop: Drops, clients: int) -> dict[PartyId, str]:
+    listed = drop.tolist() if isinstance(drop, Tensor) else drop
+    check_type("drop", listed, Iterable)
+    steps = list(listed.items() if isinstance(listed, Mapping) else zip(listed, repeat(INPUT)))
+    if any(isinstance(client, bool) for client, _ in steps):
+        raise ArgumentError("drop takes the indices of clients, not a mask of True and False")
+    return {checked_integer("a client in drop", i, 0, clients - 1): step for i, step in steps}
 
 
 def _factory(protocol: Choice) -> Callable[[Setting], Protocol]:

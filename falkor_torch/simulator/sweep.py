@@ -15,6 +15,7 @@ from falkor_torch.schemes import Protocol, Setting
 from falkor_torch.schemes.setting import DEFAULT_RATE
 from falkor_torch.simulator.links import Network
 from falkor_torch.simulator.report import Cost
+from falkor_torch.simulator.scenario import implied_dropout_rate
 from falkor_torch.simulator.virtual import simulate
 
 OK = "ok"
@@ -40,6 +41,11 @@ class Point:
     server_mbps: float = math.inf
     deadline_ms: float = math.inf
     overhead_ms: float = 0.0
+
+    @property
+    def dropouts(self) -> int:
+        """How many clients vanish."""
+        return int(round(self.dropped * self.clients, 6))
 
 
 _COSTS = [each.name for each in fields(Cost)]
@@ -77,10 +83,7 @@ class Sweep:
 
     def points(self) -> list[Point]:
         """List the grid, without the forms that a protocol does not have."""
-        grid = (
-            Point(**dict(zip(self.axes, values, strict=True)))
-            for values in itertools.product(*self.axes.values())
-        )
+        grid = map(self._point, itertools.product(*self.axes.values()))
         return [
             point
             for point in grid
@@ -111,6 +114,12 @@ class Sweep:
                 figures = {"outcome": f"refused: {error}"}
             yield {**asdict(point), "repeat": repeat, **figures}
 
+    def _point(self, values: Sequence[Any]) -> Point:
+        point = Point(**dict(zip(self.axes, values, strict=True)))
+        if "dropout_rate" in self.axes:
+            return point
+        return replace(point, dropout_rate=implied_dropout_rate(point.dropouts, point.clients))
+
     def _measure(self, point: Point, repeat: int) -> Row:
         shared = {
             name: getattr(point, name)
@@ -119,7 +128,7 @@ class Sweep:
         protocol = self.protocols[point.protocol](Setting(point.clients, point.length, **shared))
         chance, bound = torch.Generator().manual_seed(repeat), protocol.input_bound
         inputs = torch.randint(-bound, bound + 1, (point.clients, point.length), generator=chance)
-        dropouts = int(round(point.dropped * point.clients, 6)) * protocol.tolerates_dropouts
+        dropouts = point.dropouts * protocol.tolerates_dropouts
         report = simulate(
             lambda _: protocol,
             inputs,

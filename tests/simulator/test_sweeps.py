@@ -61,6 +61,14 @@ def test_runs_that_fail_are_rows_too(write):
     assert re.search("aborted: .*refused: .*no run gave a sum", done.stderr, re.DOTALL)
 
 
+def test_the_dropout_rate_follows_those_dropped_unless_it_is_given(write):
+    sweep = write("protocol: bell\nclients: 10\nlength: 1\ndropped: [0, 30%]")
+    rows = [(r["dropout_rate"], r["counted"]) for r in read_sweep(sweep, PROTOCOLS).run()]
+    assert rows == [(0.05, 10), (0.3, 7)]
+    points = read_sweep(sweep, PROTOCOLS, ["dropout_rate: 10%"]).points()
+    assert [point.dropout_rate for point in points] == [0.1, 0.1]
+
+
 def test_a_plugin_with_a_wrong_sum_is_caught(write):
     plugin = """
 from falkor_torch.schemes.plain import Plain

@@ -54,6 +54,9 @@ def simulate(
     protocols = dict(PROTOCOLS)
     for plugin in plugins:
         protocols |= _protocols_in(plugin)
+    for line in overrides:
+        if "=" not in line:
+            raise click.BadParameter(f"write FIELD=VALUE, not {line!r}", param_hint="--set")
     sweep = read_sweep(sweep_file, protocols, [line.replace("=", ": ", 1) for line in overrides])
     sweep = sweep.shortened() if quick else sweep
     table = out / f"{sweep_file.stem}.csv"

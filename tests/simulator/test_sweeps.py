@@ -84,6 +84,10 @@ PROTOCOLS = {"halves": Halves}
     assert "must define PROTOCOLS" in command("sweep.yaml", "--plugin", write("", "p.py")).stderr
 
 
+def test_an_override_without_a_value_is_named(write):
+    assert "write FIELD=VALUE, not 'clients'" in command(write(SMALL), "--set", "clients").stderr
+
+
 def test_results_never_replace_the_latency_table(write):
     table = write("rtt_ms\n1\n", "sweep.csv")
     assert command(write(SMALL + "latency_table: sweep.csv"), "--out", ".").exit_code == 1

@@ -57,12 +57,12 @@ class Bonawitz(Protocol):
     """Bonawitz et al. (2017): every client is every other's peer."""
 
     make_graph: ClassVar[Callable[[Setting], Graph]] = CompleteGraph
-    make_masks: ClassVar[Callable[[Setting], Masks]] = AesMasks
+    make_masks: ClassVar[type[Masks]] = AesMasks
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self.graph = type(self).make_graph(setting)
-        self.masks = type(self).make_masks(setting)
+        self.masks = self.make_masks(setting)
         self.sharing = Sharing(privacy=self.graph.degree.threshold - 1)
         check_relay_size(setting.clients * self.graph.degree.holders, 2 * _SHARE_BYTES)
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from falkor_torch.errors import ArgumentError, FalkorError, ProtocolError
+from falkor_torch.errors import ArgumentError, FalkorError, IntegrityError, ProtocolError
 from falkor_torch.schemes import Protocol, Setting
 from falkor_torch.schemes.setting import DEFAULT_RATE
 from falkor_torch.simulator.links import Network
@@ -110,6 +110,8 @@ class Sweep:
                 figures = self._measure(point, repeat)
             except ProtocolError as error:
                 figures = {"outcome": f"aborted: {error}"}
+            except IntegrityError:
+                figures = {"outcome": WRONG}
             except ArgumentError as error:
                 figures = {"outcome": f"refused: {error}"}
             yield {**asdict(point), "repeat": repeat, **figures}

@@ -12,7 +12,9 @@ from click.testing import CliRunner
 
 from falkor_torch.cli.simulate import simulate
 from falkor_torch.errors import ArgumentError
+from falkor_torch.schemes import Total
 from falkor_torch.simulator import PROTOCOLS, read_latencies
+from falkor_torch.simulator.sweep import Sweep
 from falkor_torch.simulator.sweep_file import read_sweep
 from tests.tools import ROOT
 
@@ -82,6 +84,16 @@ PROTOCOLS = {"halves": Halves}
     )
     assert (done.exit_code, "a run gave a wrong sum" in done.stderr) == (1, True)
     assert "must define PROTOCOLS" in command("sweep.yaml", "--plugin", write("", "p.py")).stderr
+
+
+def test_parties_that_disagree_are_a_wrong_sum_and_the_sweep_goes_on():
+    class Disagrees(PROTOCOLS["plain"]):
+        def client(self, me, values):
+            yield from super().client(me, values)
+            return Total(values, [me.id])
+
+    sweep = Sweep({"protocol": ["own"], "clients": [3, 4], "length": [2]}, {"own": Disagrees})
+    assert [row["outcome"] for row in sweep.run()] == ["wrong sum"] * 2
 
 
 def test_an_override_without_a_value_is_named(write):

@@ -159,7 +159,7 @@ class Encoding:
         if value != value or abs(value) == torch.inf:
             return (
                 f"{name!r} holds {value}, which cannot be averaged; "
-                "find out why training diverged, and leave this client out of the round"
+                "find out why training diverged, and do not send this update"
             )
         is_float = numbers.is_floating_point()
         if is_float and self.lanes:

@@ -1,0 +1,54 @@
+"""A mask sum that every rank asks for, and gets."""
+
+import hashlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from falkor_torch.distributed.parts import (
+    Split,
+    checked_request,
+    reporting_loss,
+    subkey,
+)
+from falkor_torch.errors import ArgumentError, ProtocolError
+
+
+def mask_sum(
+    keys: Tensor, ivs: Tensor, n: int, *, group: dist.ProcessGroup | None = None
+) -> Tensor:
+    """Compute `ft.mask_sum` together. All ranks pass the same arguments, and all get the sum.
+
+    The keys stay where they are, and the partial sums are sealed under a hash of them.
+
+    Args:
+        keys: uint8[C, 32], on the device that this rank computes on.
+        ivs: uint8[C, 16], on the same device.
+        n: How many words.
+        group: By default, the one that `torch.distributed.init_process_group` made.
+
+    Raises:
+        ProtocolError: The ranks' arguments differ, or a rank was lost.
+    """
+    n = checked_request(keys, ivs, n)
+    if not dist.is_initialized():
+        raise ArgumentError("call torch.distributed.init_process_group first, or use workers()")
+    group = group or dist.group.WORLD
+    link = keys.device if dist.get_backend(group) == "nccl" else torch.device("cpu")
+    split = Split(len(keys), n, dist.get_world_size(group))
+    digest = hashlib.sha256(b"falkor/v1/distributed" + n.to_bytes(8))
+    digest.update(torch.cat([keys, ivs], 1).cpu().numpy().data)
+    key = digest.digest()
+
+    def from_all(own: Tensor) -> list[Tensor]:
+        each = [torch.empty_like(own, device=link) for _ in range(split.ranks)]
+        with reporting_loss():
+            dist.all_gather(each, own.to(link), group)
+        return [tensor.cpu() for tensor in each]
+
+    agreed = torch.tensor(list(subkey(key, b"agreed")), dtype=torch.uint8)
+    if not all(torch.equal(theirs, agreed) for theirs in from_all(agreed)):
+        raise ProtocolError("the ranks' keys, ivs or n differ; pass the same on every rank")
+    own = split.sealed_part(dist.get_rank(group), keys, ivs, key)
+    return split.join(from_all(own), key).to(keys.device)

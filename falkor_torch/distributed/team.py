@@ -1,0 +1,178 @@
+"""Ranks that work for rank 0, for as long as a server lives."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import timedelta
+from enum import IntEnum
+from typing import TypeAlias, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from falkor_torch import ops
+from falkor_torch.distributed.parts import (
+    Split,
+    checked_request,
+    opened,
+    reporting_loss,
+    room_to_seal,
+    sealed,
+    subkey,
+)
+from falkor_torch.errors import ArgumentError, ProtocolError, check_type, checked_integer
+from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES
+
+MaskSum: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]
+
+_SHORTEST_SECRET = 16
+_HEARTBEAT_SECONDS = 30
+
+
+@contextmanager
+def workers(
+    device: ops.Device = "cpu", *, secret: bytes, timeout: int = 1800
+) -> Iterator[MaskSum | None]:
+    """Put torchrun's other ranks to work for rank 0, for as long as its `with` block lasts.
+
+    Rank 0 gets a function to pass as `ft.Server(..., mask_sum=)`. The others compute their parts
+    until rank 0 leaves the block, and only then enter theirs, with None. A process that torchrun
+    did not start is a rank 0 that works alone.
+
+    Args:
+        device: Where this rank computes. Plain "cuda" is the GPU of its `LOCAL_RANK`.
+        secret: 16 or more random bytes that every rank has. It protects the server's masks, so
+            keep it as you do the server's identity, or derive it from that.
+        timeout: Seconds after which a silent rank counts as lost. Time between rounds is unlimited.
+
+    Raises:
+        ProtocolError: A rank was lost, or has another secret.
+    """
+    check_type("secret", secret, bytes)
+    if len(secret) < _SHORTEST_SECRET:
+        raise ArgumentError(f"secret must have {_SHORTEST_SECRET} or more random bytes")
+    timeout = checked_integer("timeout", timeout, 1, 10**6)
+    device = ops.checked_device(device)
+    if device == torch.device("cuda"):
+        device = ops.checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    ops.zero_words(0, device)  # compiles the kernels while no rank is waiting
+    if not dist.is_initialized() and "RANK" not in os.environ:
+        yield lambda keys, ivs, n: ops.mask_sum(keys.to(device), ivs.to(device), n).to(keys.device)
+        return
+    with _gloo_group(timedelta(seconds=timeout)) as group:
+        team = _Team(group, device, subkey(secret, b"falkor/v1/workers"))
+        if dist.get_rank() == 0:
+            with closing(_Leader(team, min(_HEARTBEAT_SECONDS, timeout / 4))) as leader:
+                no_keys = torch.empty(0, KEY_BYTES, dtype=torch.uint8, device="cpu")
+                leader(no_keys, no_keys[:, :IV_BYTES], 0)  # a wrong secret shows now
+                yield leader
+            return
+        team.follow()
+    yield None
+
+
+class _Order(IntEnum):
+    WAIT = 0
+    SUM = 1
+    LEAVE = 2
+
+
+class _Team:
+    """Rank 0 broadcasts an order. For a sum, the keys follow, and the parts come back."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, key: bytes) -> None:
+        self._group = group
+        self._device = device
+        self._key = key
+
+    def announce(self, order: _Order, streams: int = 0, n: int = 0) -> bytes:
+        """Return a key for all that follows from this order, and from no other."""
+        header = sealed(torch.tensor([order, streams, n], device="cpu"), self._key)
+        return subkey(self._key, self._broadcast(header).numpy().tobytes())
+
+    def lead(self, keys: Tensor, ivs: Tensor, n: int) -> Tensor:
+        key, rows = self.announce(_Order.SUM, len(keys), n), torch.cat([keys, ivs], 1)
+        self._broadcast(sealed(rows, key))
+        split = Split(len(keys), n, self._group.size())
+        return split.join(self._gather(split, rows, key), key).to(keys.device)
+
+    def follow(self) -> None:
+        while True:
+            header = self._broadcast(room_to_seal(3 * torch.int64.itemsize))
+            key = subkey(self._key, header.numpy().tobytes())
+            order, streams, n = opened(header, self._key).view(torch.int64).tolist()
+            if order == _Order.LEAVE:
+                return
+            if order == _Order.SUM:
+                sent = self._broadcast(room_to_seal(streams * (KEY_BYTES + IV_BYTES)))
+                rows = opened(sent, key).view(streams, KEY_BYTES + IV_BYTES)
+                self._gather(Split(streams, n, self._group.size()), rows, key)
+
+    def _broadcast(self, data: Tensor) -> Tensor:
+        with reporting_loss():
+            dist.broadcast(data, 0, self._group)
+        return data
+
+    def _gather(self, split: Split, rows: Tensor, key: bytes) -> list[Tensor]:
+        keys, ivs = rows.to(self._device).split([KEY_BYTES, IV_BYTES], 1)
+        own = split.sealed_part(self._group.rank(), keys, ivs, key)
+        parts = [torch.empty_like(own) for _ in range(split.ranks) if self._group.rank() == 0]
+        with reporting_loss():
+            dist.gather(own, parts, 0, self._group)
+        return parts
+
+
+class _Leader:
+    """Rank 0's end, which threads may share. Its heartbeat keeps idle links from timing out."""
+
+    def __init__(self, team: _Team, heartbeat_seconds: float) -> None:
+        self._team = team
+        self._lock = threading.Lock()
+        self._in_step = True
+        self._closed = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, args=[heartbeat_seconds], daemon=True)
+        self._heartbeat.start()
+
+    def __call__(self, keys: Tensor, ivs: Tensor, n: int) -> Tensor:
+        n = checked_request(keys, ivs, n)
+        with self._turn():
+            return self._team.lead(keys, ivs, n)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._heartbeat.join()
+        with suppress(ProtocolError), self._turn():
+            self._team.announce(_Order.LEAVE)
+        self._in_step = False
+
+    def _beat(self, seconds: float) -> None:
+        with suppress(ProtocolError):  # the next sum reports it
+            while not self._closed.wait(seconds):
+                with self._turn():
+                    self._team.announce(_Order.WAIT)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """After an exchange that broke off, nobody knows what the others are waiting for."""
+        with self._lock:
+            if not self._in_step:
+                raise ProtocolError("the workers were lost or released; restart every rank")
+            self._in_step = False
+            yield
+            self._in_step = True
+
+
+@contextmanager
+def _gloo_group(timeout: timedelta) -> Iterator[dist.ProcessGroup]:
+    """Also for GPUs: parts are sealed in host memory, and NCCL aborts a process on a lost peer."""
+    is_first = not dist.is_initialized()
+    with reporting_loss():
+        if is_first:
+            dist.init_process_group("gloo", timeout=timeout)
+        group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+    try:
+        yield group
+    finally:
+        dist.destroy_process_group(None if is_first else group)

@@ -29,7 +29,12 @@ def answer(
             f"the job's servers lack the helper {missing[0].id.hex()}, which this client pins; "
             "connect it, and count it in FalkorStrategy(helpers=)"
         )
-    weight_key = messages.field(message, "weight_key", str)
+    # A metric that is 0 for all other clients would make the mean this one's update.
+    if (weight_key := messages.field(message, "weight_key", str)) != config.weight_key:
+        raise ProtocolError(
+            f"the strategy's weighted_by_key is {weight_key!r}, but this client's "
+            f"falkor-weight-key is {config.weight_key!r}; make them the same"
+        )
     own_config = messages.field(message, "own_config", list)
     if unasked := [name for name in own_config if name not in config.own_config]:
         raise ProtocolError(

@@ -18,7 +18,7 @@ _CLIENT_KEYS = {
     "falkor-key": "the path of the key file that falkor keygen made for it",
     "falkor-helpers": "the paths of the helpers' .pub files, with commas between them",
 }
-_OWN_CONFIG = "falkor-own-config"
+_OWN_CONFIG, _WEIGHT_KEY = "falkor-own-config", "falkor-weight-key"
 _HELPER_KEYS = {
     "falkor-key": _CLIENT_KEYS["falkor-key"],
     "falkor-roster": "the path of a file with the id of each client that it serves",
@@ -31,11 +31,12 @@ class ClientConfig:
     """A node that trains."""
 
     def __init__(self, config: Mapping[str, object]) -> None:
-        _check_keys(config, _CLIENT_KEYS, "client", _OWN_CONFIG)
+        _check_keys(config, _CLIENT_KEYS, "client", _OWN_CONFIG, _WEIGHT_KEY)
         self.identity = _load(Identity, "falkor-key", config["falkor-key"])
         paths = str(config["falkor-helpers"]).strip(", ").split(",")
         self.helpers = [_load(PublicIdentity, "falkor-helpers", path) for path in paths]
         self.own_config = {name.strip() for name in str(config.get(_OWN_CONFIG, "")).split(",")}
+        self.weight_key = str(config.get(_WEIGHT_KEY, "num-examples"))
 
 
 class HelperConfig:

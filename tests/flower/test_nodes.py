@@ -117,7 +117,6 @@ def test_a_config_may_differ_only_where_each_client_allows_it(tmp_path):
     "change",
     [
         lambda message, _: message.content["config"].update(steps=0),
-        lambda message, _: message.content["falkor"].update(weight_key="errors"),
         lambda message, _: setattr(message.metadata, "message_type", "evaluate"),
         lambda _, context: context.run_config.update(steps=0),
     ],
@@ -129,9 +128,20 @@ def test_a_client_that_is_quietly_told_otherwise_is_not_summed_with_the_rest(tmp
         return call_next(message, context)
 
     def train(index, *_):
-        return vector(index), {"num-examples": 1, "errors": 1}
+        return vector(index), {"num-examples": 1}
 
     assert Federation(tmp_path, train, mods=[on_the_way, falkor_mod]).train()["w"] == 1.5
+
+
+def test_each_client_chooses_the_metric_that_weights_it(tmp_path):
+    figures = [{"rare-cases": cases} for cases in (0, 0, 4)]
+    federation = sending(tmp_path, [vector(1), vector(2), vector(9)], metrics=figures)
+    inner = FedAvg(weighted_by_key="rare-cases", fraction_evaluate=0)
+    assert federation.train(vector(7), inner=inner) == vector(7)
+    assert "falkor-weight-key is 'num-examples'" in federation.strategy.failures[1]
+    for node in federation.clients:
+        federation.config(node)["falkor-weight-key"] = "rare-cases"
+    assert federation.train(inner=inner) == vector(9)
 
 
 def test_a_helper_answers_one_cohort_a_round(tmp_path):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import falkor_torch as ft
-from falkor_torch import distributed
+from falkor_torch import distributed, ops
 from tests import oracle
 from tests.aggregation.federation import Federation, vector
 from tests.inputs import carrying_streams, random_streams, tensors
@@ -105,7 +105,7 @@ def a_worker_dies_in_a_sum():
         return os._exit(0) if RANK and n == 13 else real(keys, ivs, n, **options)
 
     with (
-        mock.patch.object(distributed.ops, "mask_sum", die_if_asked),
+        mock.patch.object(ops, "mask_sum", die_if_asked),
         distributed.workers(secret=SECRET) as mask_sum,
     ):
         for message in ("has died", "lost or released"):

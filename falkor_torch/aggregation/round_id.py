@@ -48,7 +48,7 @@ class RoundId:
         if self.context != expected.context:
             raise ProtocolError(
                 f"{what} is for round {self.number} with another context; "
-                "its sender may have been shown another model"
+                "its sender may have been shown another model or config"
             )
 
     def write(self, writer: wire.Writer) -> None:

@@ -1,11 +1,12 @@
-"""AES-256-GCM on large buffers, with no copy. A sealed buffer ends in its nonce and its tag."""
+"""AES-256-GCM on large buffers, with no second one. A sealed buffer ends in its nonce and its tag."""
 
 import secrets
 
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
 _NONCE_BYTES, _TAG_BYTES = 12, 16
+_PIECE_BYTES = 2**16
 SEAL_BYTES = _NONCE_BYTES + _TAG_BYTES
 
 
@@ -13,7 +14,7 @@ def seal(key: bytes, buffer: memoryview) -> None:
     """Encrypt all but the last `SEAL_BYTES`, which are overwritten."""
     nonce = secrets.token_bytes(_NONCE_BYTES)
     encryptor = Cipher(algorithms.AES256(key), modes.GCM(nonce)).encryptor()
-    encryptor.update_into(buffer[:-SEAL_BYTES], buffer)
+    _overwrite(buffer[:-SEAL_BYTES], encryptor)
     encryptor.finalize()
     buffer[-SEAL_BYTES:] = nonce + encryptor.tag
 
@@ -22,9 +23,16 @@ def unseal(key: bytes, buffer: memoryview) -> bool:
     """Undo `seal`, and tell whether the buffer was intact and sealed with this key."""
     nonce, tag = bytes(buffer[-SEAL_BYTES:-_TAG_BYTES]), bytes(buffer[-_TAG_BYTES:])
     decryptor = Cipher(algorithms.AES256(key), modes.GCM(nonce, tag)).decryptor()
-    decryptor.update_into(buffer[:-SEAL_BYTES], buffer)
+    _overwrite(buffer[:-SEAL_BYTES], decryptor)
     try:
         decryptor.finalize()
     except InvalidTag:
         return False
     return True
+
+
+def _overwrite(data: memoryview, cipher: CipherContext) -> None:
+    """In pieces, as `cryptography` refuses an output that overlaps its input."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = data[start : start + _PIECE_BYTES]
+        piece[:] = cipher.update(piece)

@@ -27,7 +27,8 @@ MAX_WAIT_SECONDS = 20  # after which a caller is told to ask again
 _SMALL_BYTES = 2**16  # a connection's own buffers hold as much
 _UNFLUSHED_BYTES = 2**20  # what those may still hold when a reply has been written
 _STOP_SECONDS = 2
-_RETURNS_PER_SECOND = 100  # each costs a handshake
+_RETURN_SECONDS = 0.01  # for each caller that comes back, which costs a handshake
+_BEST_RATE = 1e9  # bytes a second; callers with bodies need come back no faster
 _LONGEST_PAUSE_SECONDS = 999
 _log = logging.getLogger("falkor_torch")
 
@@ -57,7 +58,7 @@ class Limits:
     """
 
     memory_mb: int = 512
-    connections: int = 256
+    connections: int = 128
     idle_seconds: float = 10
     min_kb_per_second: float = 100
 
@@ -118,18 +119,18 @@ class Service:
             listener.close()
             await runner.cleanup()
 
-    def book_return(self) -> float:
+    def book_return(self, size: int = 0) -> float:
         """Return the seconds to the next free moment, so that any crowd comes back at one rate."""
         now = time.monotonic()
-        self._booked = max(self._booked, now) + 1 / _RETURNS_PER_SECOND
+        self._booked = max(self._booked, now) + max(_RETURN_SECONDS, size / _BEST_RATE)
         self._booked = min(self._booked, now + _LONGEST_PAUSE_SECONDS)
         return self._booked - now
 
     @contextmanager
-    def place(self, line: Line, reason: str) -> Iterator[None]:
+    def place(self, line: Line, reason: str, size: int) -> Iterator[None]:
         """Hold a place in a line, or tell the caller `reason` and to ask again."""
         if self._places[line] >= self.limits.connections // len(Line):
-            raise BusyError(reason, 0 if line is Line.PARTNER else self.book_return())
+            raise BusyError(reason, 0 if line is Line.PARTNER else self.book_return(size))
         self._places[line] += 1
         try:
             yield
@@ -206,7 +207,9 @@ class Call:
         """Hold `size` bytes of the budget, and invite the body."""
         budget, size = self._service.budget, size * (size > _SMALL_BYTES)
         if size and not budget.has_room(size):
-            async with self.waiting("the service is taking in other bodies; try again", Line.BODY):
+            async with self.waiting(
+                "the service is taking in other bodies; try again", Line.BODY, size
+            ):
                 await budget.take(size)
         elif size:
             await budget.take(size)
@@ -233,18 +236,20 @@ class Call:
             yield await self.read(size)
 
     @asynccontextmanager
-    async def waiting(self, reason: str, line: Line = Line.PARTNER) -> AsyncIterator[None]:
+    async def waiting(
+        self, reason: str, line: Line = Line.PARTNER, size: int = 0
+    ) -> AsyncIterator[None]:
         """Wait inside the block for a while, and then tell the caller `reason` and to ask again."""
         try:
-            with self._service.place(line, reason):
+            with self.place(line, reason, size):
                 async with asyncio.timeout(MAX_WAIT_SECONDS):
                     yield
         except TimeoutError:
             raise BusyError(reason) from None
 
-    def place(self, line: Line, reason: str) -> AbstractContextManager[None]:
-        """Hold a place in a line for as long as it takes."""
-        return self._service.place(line, reason)
+    def place(self, line: Line, reason: str, size: int) -> AbstractContextManager[None]:
+        """Hold a place in a line for as long as `size` bytes take."""
+        return self._service.place(line, reason, size)
 
     async def reply(self, size: int, buffers: Iterable[Buffer]) -> web.StreamResponse:
         """Send `size` bytes."""

@@ -146,6 +146,6 @@ async def send_file(call: Call, path: Path) -> web.StreamResponse:
         file = path.open("rb")
     except OSError as error:
         raise StoreError(f"cannot read {path}: {error.strerror}") from None
-    with file, call.place(Line.DOWNLOAD, "others are downloading; try again"):
-        size = os.fstat(file.fileno()).st_size
+    size = os.fstat(file.fileno()).st_size
+    with file, call.place(Line.DOWNLOAD, "others are downloading; try again", size):
         return await call.reply(size, iter(lambda: file.read(PIECE_BYTES), b""))

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from benchmarks.cluster import Cluster
-from tests.services.parties import MODEL, assert_mean_of, take_part
+from tests.services.parties import MODEL, assert_mean_of, eventually, take_part
 from tests.tools import ROOT, figures
 
 
@@ -22,6 +22,10 @@ def test_a_server_spread_over_two_ranks(tmp_path):
     with subprocess.Popen(command, cwd=ROOT) as ranks:
         try:
             cluster.start("root", "server-1")
+            eventually(
+                lambda: ranks.poll() is not None or (tmp_path / "server-0.store").exists(), 120
+            )
+            assert ranks.poll() is None
             clients = [cluster.client(index) for index in range(2)]
             for client in clients:
                 client.join()

@@ -56,16 +56,21 @@ def _compare(
         Seconds(*map(min, zip(*each, strict=True))) for each in zip(*times, strict=True)
     )
     name = f"Added to a Flower round of {CLIENTS} x {name}, vs SecAgg+"
-    yield time_row(name, ours.whole - plain.whole, theirs.whole - legacy.whole, target)
-    yield time_row(
+    yield _added(name, ours.whole - plain.whole, theirs.whole - legacy.whole, target)
+    yield _added(
         f"{name}: compact", ours_compact.whole - plain.whole, theirs.whole - legacy.whole, None
     )
-    yield time_row(
+    yield _added(
         f"{name}: less serialisation",
         ours.computing - plain.computing,
         theirs.computing - legacy.computing,
         None,
     )
+
+
+def _added(name: str, ours: float, theirs: float, target: float | None) -> Row:
+    """A round through Falkor can be quicker than a plain one, and then counts as adding 1 ms."""
+    return time_row(name, max(ours, 1e-3), theirs, target)
 
 
 def _time(grid: Nodes, one_round: Callable[[], object]) -> Seconds:

@@ -1,4 +1,4 @@
-"""AES-256-GCM on large buffers, with no second one. A sealed buffer ends in its nonce and its tag."""
+"""AES-256-GCM on large buffers, in place. A sealed buffer ends in its nonce and its tag."""
 
 import secrets
 

@@ -11,7 +11,7 @@ demo: $(VENV)/extra-demo
 	$(BIN)/falkor demo
 
 test: $(VENV)/extra-test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup --timeout=600
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks

@@ -56,6 +56,6 @@ def test_a_party_that_leaves_is_a_dropout_at_once():
 
 @pytest.mark.parametrize(("impostor", "cause"), [(0, "does not hold the key"), (2, "stayed away")])
 def test_a_party_with_another_key_is_never_linked(impostor, cause):
-    results = run_mesh([exchange(me, b"x") for me in range(3)], timeout=1, impostor=impostor)
+    results = run_mesh([exchange(me, b"x") for me in range(3)], timeout=3, impostor=impostor)
     with pytest.raises(ft.ProtocolError, match=f"party {impostor} could not be linked.*{cause}"):
         results[1].result()

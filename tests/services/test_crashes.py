@@ -194,7 +194,9 @@ def test_a_leaf_that_has_lost_its_parent_acknowledges_nothing(deploy):
 
 def test_a_leaf_with_a_full_disk_is_left_out_and_its_clients_learn_why(deploy, caplog):
     cluster, clients = deploy(tree=LEAVES, funnel_fields={"patience_seconds": 0.5})
-    resource.prlimit(cluster.processes["left"].pid, resource.RLIMIT_FSIZE, (8000, -1))
+    full = min(LEAVES, key=lambda name: cluster.identities[name].id)
+    dealt = sorted(range(4), key=lambda index: clients[index].identity.id)  # to the leaves in turn
+    resource.prlimit(cluster.processes[full].pid, resource.RLIMIT_FSIZE, (70_000, -1))
     cluster.coordinator.open_round(MODEL, deadline=600, count=2)
 
     def train(index):
@@ -202,10 +204,13 @@ def test_a_leaf_with_a_full_disk_is_left_out_and_its_clients_learn_why(deploy, c
             assert clients[index].submit(round_, update(index), index + 1)
 
     with ThreadPoolExecutor(4) as pool:
-        loops = pool.map(train, range(4))
+        loops = [pool.submit(train, index) for index in dealt[::2]]
+        for index in dealt[::2]:
+            eventually(lambda i=index: clients[i].identity.id.hex() in cluster.log(full))
+        loops += [pool.submit(train, index) for index in dealt[1::2]]
         assert cluster.coordinator.result(timeout=60).clients == 2
         cluster.coordinator.finish()
-        list(loops)
+    assert [loop.result() for loop in loops] == [None] * 4
     assert caplog.text.count("free space") == 2
 
 

@@ -122,7 +122,7 @@ class Encoding:
                 "every client gave a weight of 0, so there is no mean; run a new round in which "
                 "at least one has a positive weight"
             )
-        if self.lanes:
+        if self.lanes and any(t.is_floating_point() or t.is_complex() for t in mean.values()):
             self.lanes.check_precision(self.scale_bits(max_clients), clients, opened.weight)
         return mean, opened.weight
 

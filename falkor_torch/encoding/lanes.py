@@ -59,7 +59,7 @@ class Lanes:
         error = math.sqrt(clients) * 2.0**-fraction_bits / weight
         if error > self.bound / _FEWEST_STEPS:
             raise ProtocolError(
-                f"the clients' weights add up to only {weight:,}, so the compact encoding's mean "
+                f"the clients' weights add up to only {weight:,}, so the mean "
                 f"would be off by about {error:.2g}; pass weights nearer the job's max_weight of "
                 f"{self.max_weight:,}, or make a job with a lower one"
             )

@@ -10,10 +10,9 @@ from falkor_torch import ops
 from falkor_torch.encoding.fixed_point import Encoding
 from falkor_torch.encoding.lanes import LANE_BITS
 from falkor_torch.encoding.layout import Entry, Layout, StateDict
-from falkor_torch.errors import ArgumentError, ProtocolError
+from falkor_torch.errors import ArgumentError
 
 LEAST_BOUND = 255
-_FEWEST_STEPS = 256  # of a mean, from 0 to the bound
 _WORD_BITS = 64
 _CHECK_WORDS = 3  # the constant 1, and two checksums
 _HALF_LANE = 2 ** (LANE_BITS - 1)
@@ -80,7 +79,7 @@ class NarrowEncoding:
         self._names = [entry.name for entry in layout.entries]
         self._layout = Layout(tuple(sorted(layout.entries, key=_is_whole)), layout.metadata)
         self._encoding = Encoding.compact(bound=bound, max_weight=max_weight)
-        self._clients, self._bound = clients, bound
+        self._clients = clients
         self._room = max(clients, -(-_HALF_LANE // input_bound))
         self._digits = Digits(input_bound)
         whole = sum(math.prod(e.shape) for e in layout.entries if _is_whole(e)) + ops.TRAILER_WORDS
@@ -118,12 +117,6 @@ class NarrowEncoding:
         mean, weight = self._encoding.open(
             self._layout, [words], self._clients, max_clients=self._room
         )
-        if self._pairs and self.step / weight > self._bound / _FEWEST_STEPS:
-            raise ProtocolError(
-                f"the weights add up to only {weight:,}, so the mean has steps of "
-                f"{self.step / weight:.3g}, too coarse for values up to {self._bound:g}; "
-                "set max_weight close to the largest weight"
-            )
         for name in self._names:  # back in the template's order
             mean[name] = mean.pop(name)
         return mean, weight

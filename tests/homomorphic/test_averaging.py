@@ -136,7 +136,7 @@ def test_the_server_refuses_a_round_outside_the_run(number):
 
 def test_weights_far_below_max_weight_give_an_error_and_no_useless_mean():
     local = LocalConsortium(terms(max_weight=2**30, rounds=2))
-    with pytest.raises(ProtocolError, match="set max_weight close"):
+    with pytest.raises(ProtocolError, match="nearer the job's max_weight"):
         local.aggregate((i, SMALL, 1) for i in range(3))
     mean = local.aggregate((i, SMALL, 2**20) for i in range(3)).mean
     assert torch.allclose(mean["w"], SMALL["w"], atol=1e-4)

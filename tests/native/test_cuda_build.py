@@ -76,7 +76,7 @@ def test_no_aes_kernel_spills(sm90_kernels):
         for name, code in sm90_kernels.items()
         if re.search("mask_sum|draw_|xor_blocks", name)
     }
-    assert len(kernels) == 10 + 21 + 1
+    assert len(kernels) == 10 + 22 + 1
     for name, code in kernels.items():
         assert not {"STL", "LDL"} & {op for _, op, _ in code}, name
 

@@ -27,10 +27,10 @@ TORCHCSPRNG_PYTHON = Path(__file__).parents[2] / ".venv/torchcsprng/bin/python"
 TORCHCSPRNG_VALUES = 100_000
 # As measured on an AMD EPYC (Zen 3), for where it is not installed.
 TORCHCSPRNG_QUOTES = {
-    "random_": "340 ns",
-    "uniform_": "338 ns",
-    "normal_": "728 ns",
-    "randperm": "890 ns",
+    "random_": "282 ns",
+    "uniform_": "282 ns",
+    "normal_": "604 ns",
+    "randperm": "844 ns",
 }
 
 # An op's dtype, and its target for large tensors.

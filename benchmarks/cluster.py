@@ -19,7 +19,7 @@ from falkor_torch.services import Coordinator, RemoteClient
 
 # Importing torch takes seconds, so one process does it for all.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([__name__, "falkor_torch.services.funnel"])
+CONTEXT.set_forkserver_preload(["falkor_torch.cli", "falkor_torch.services.funnel"])
 
 
 class Cluster:

@@ -7,7 +7,7 @@ import time
 
 from falkor_torch.errors import FalkorError, ProtocolError
 from falkor_torch.network.refusals import BusyError
-from falkor_torch.network.remote import Caller, Remote, pauses, persist
+from falkor_torch.network.remote import Caller, Remote, pauses
 from falkor_torch.services import sizes
 from falkor_torch.services.notices import Node, Phase, Plan, Report, Status
 from falkor_torch.services.process import Complaints, log
@@ -115,8 +115,11 @@ class Branch:
                 try:
                     body = (await station.collect()).to_buffers()
                     path = f"/rounds/{number}/sum?token={station.ledger.token.hex()}"
-                    await persist(functools.partial(self._parent.request, "PUT", path, body), 0)
+                    await self._parent.request("PUT", path, body)
                     return
+                except BusyError as busy:  # a restarted parent wants a report first
+                    self._stuck = False
+                    await asyncio.sleep(busy.seconds + next(waits))
                 except FalkorError as error:
                     self._stuck = True
                     self._complaints.make(error)

@@ -227,3 +227,17 @@ def test_a_second_funnel_with_one_identity_is_refused(deploy, tmp_path):
         cluster.coordinator.open_round(MODEL, deadline=600)
         take_part(clients, range(4))
         assert_mean_of(cluster.coordinator.result(), range(4))
+
+
+def test_a_root_killed_while_a_leaf_hands_in_still_gets_its_sum(deploy):
+    cluster, clients = deploy(tree={"leaf": "root"}, funnel_fields={"patience_seconds": 8})
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    take_part(clients, [0, 1])
+    os.kill(cluster.processes["leaf"].pid, signal.SIGSTOP)
+    cluster.coordinator.close_round()
+    cluster.coordinator.status()  # by now the news is in the leaf's socket
+    cluster.kill("root")
+    os.kill(cluster.processes["leaf"].pid, signal.SIGCONT)
+    eventually(lambda: "cannot reach the parent" in cluster.log("leaf"))
+    cluster.start("root")
+    assert_mean_of(cluster.coordinator.result(timeout=60), [0, 1])

@@ -45,11 +45,21 @@ class Driver(Generic[T]):
                     batch, more = await asyncio.to_thread(_next_batch, outgoing)
                     await asyncio.gather(*(self._send(*each) for each in batch.items()))
                 await self._wait()
+            await self._hang_up()
             return self.party.result
         finally:
             for reader in readers:
                 reader.cancel()
             await asyncio.gather(*readers, return_exceptions=True)
+
+    async def _hang_up(self) -> None:
+        """With its reader cancelled, a dialled link would close before its data had landed."""
+        dialled = (
+            each for each in self._links.values() if isinstance(each, ClientWebSocketResponse)
+        )
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timeout):
+                await asyncio.gather(*(link.close() for link in dialled))
 
     async def _wait(self) -> None:
         try:

@@ -1,36 +1,56 @@
-"""SQLite files that are private, versioned and durable at every commit."""
+"""SQLite files that are private, versioned, sealed against damage, and durable at every commit."""
 
+import hashlib
 import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from falkor_torch.errors import StoreError
 
+Migration: TypeAlias = Sequence[str] | Callable[["Database"], None]
+
 _LOCK_WAIT_SECONDS = 60
+_FIRST_SEALED_VERSION = 2
+_SEAL_BYTES = 32
 
 
 class Schema(NamedTuple):
-    """A kind of database: four bytes that mark its files, its version, and its tables."""
+    """A kind of database.
+
+    Attributes:
+        mark: Four bytes that mark its files.
+        migrations: The steps from an empty file to today's tables, as statements or functions. A
+            file's version is how many it has had, so a released step never changes.
+        if_lost: The cure for a damaged file.
+        unsealed: Tables whose rows carry checks of their own.
+    """
 
     mark: bytes
-    version: int
-    statements: Sequence[str]
-    if_lost: str = "start a new job"
+    migrations: Sequence[Migration]
+    if_lost: str
+    unsealed: Collection[str] = ()
 
 
 class Database:
-    """A file that threads and processes may share. With no path it lives in memory."""
+    """A file that threads and processes may share. With no path it lives in memory.
+
+    The table `seal` holds the XOR of a hash of every row. Triggers keep it up to date, and opening
+    the file checks it.
+
+    Attributes:
+        is_new: Whether the file was missing or empty.
+    """
 
     def __init__(self, path: Path | None, schema: Schema) -> None:
         self._path = path
-        self._if_lost = schema.if_lost
+        self._schema = schema
         self._lock = threading.RLock()
-        with self.reporting_errors():
+        with self.reporting_errors(), ExitStack() as on_failure:
             if path is not None and not path.exists():
                 path.touch(mode=0o600)  # SQLite would let everyone read it
             self._connection = sqlite3.connect(
@@ -39,11 +59,19 @@ class Database:
                 isolation_level=None,
                 check_same_thread=False,
             )
-            weakref.finalize(self, self._connection.close)
+            on_failure.callback(weakref.finalize(self, self._connection.close))
+            self._connection.create_function("toggle", -1, _toggle)
             # With a rollback journal and not a write-ahead log, the one file holds every commit.
-            self._connection.execute("PRAGMA synchronous = EXTRA")
-        with self.transaction():
-            self._create_or_check(schema)
+            self.execute("PRAGMA synchronous = EXTRA")
+            self.execute("PRAGMA recursive_triggers = ON")  # for the row that REPLACE deletes
+            self.execute("PRAGMA temp_store = MEMORY")
+            with self.transaction():
+                version = self._checked_version()
+                self.is_new = version == 0
+                if version < len(schema.migrations):
+                    self._migrate(version)
+                self._keep_sealed()
+            on_failure.pop_all()
 
     def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
         """Run a statement, inside `transaction` or `reporting_errors`."""
@@ -64,10 +92,15 @@ class Database:
                 yield
         except sqlite3.ProgrammingError as error:
             raise StoreError("the store has been closed; open it again") from error
+        except UnicodeDecodeError:  # of SQLite's own complaint, which quotes the damage
+            raise self._damaged() from None
         except (sqlite3.Error, OSError) as error:
+            if "decode" in str(error):  # it would quote the column, which may be a secret
+                raise self._damaged() from None
             raise StoreError(
                 f"cannot use the store {self._path or 'in memory'}: {error}. Check the path, its "
-                f"permissions and the free space. If the file is lost or damaged, {self._if_lost}."
+                "permissions and the free space. If the file is lost or damaged, "
+                f"{self._schema.if_lost}."
             ) from error
 
     def close(self) -> None:
@@ -75,7 +108,7 @@ class Database:
         with self._lock:
             self._connection.close()
 
-    def _create_or_check(self, schema: Schema) -> None:
+    def _checked_version(self) -> int:
         mark, version, tables = self.execute(
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
@@ -83,14 +116,71 @@ class Database:
         if (mark, version, tables) == (0, 0, 0):
             if self._path is not None:
                 os.chmod(self._path, 0o600)  # it may have been made empty by someone else
-            for statement in schema.statements:
-                self.execute(statement)
-            self.execute(f"PRAGMA application_id = {int.from_bytes(schema.mark)}")
-            self.execute(f"PRAGMA user_version = {schema.version}")
-        elif mark != int.from_bytes(schema.mark):
+            return 0
+        if mark != int.from_bytes(self._schema.mark):
             raise StoreError(f"{self._path} is another program's database; name a new file")
-        elif version != schema.version:
+        if version > (newest := len(self._schema.migrations)):
             raise StoreError(
-                f"{self._path} has format version {version}, and this falkor_torch reads "
-                f"version {schema.version}; upgrade it"
+                f"{self._path} has format version {version}, and this falkor_torch reads up to "
+                f"version {newest}; upgrade it"
             )
+        if version < 1 or self.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+            raise self._damaged()
+        if version >= _FIRST_SEALED_VERSION:
+            seals = self.execute("SELECT hash FROM seal").fetchall()
+            if seals != [(self._hash_of_rows(),)]:
+                raise self._damaged()
+        return int(version)
+
+    def _migrate(self, version: int) -> None:
+        for migration in self._schema.migrations[version:]:
+            if callable(migration):
+                migration(self)
+            else:
+                for statement in migration:
+                    self.execute(statement)
+        self.execute("CREATE TABLE IF NOT EXISTS seal (hash BLOB NOT NULL)")
+        self.execute("DELETE FROM seal")
+        self.execute("INSERT INTO seal VALUES (?)", self._hash_of_rows())
+        self.execute(f"PRAGMA application_id = {int.from_bytes(self._schema.mark)}")
+        self.execute(f"PRAGMA user_version = {len(self._schema.migrations)}")
+
+    def _hash_of_rows(self) -> bytes:
+        seal = _row_hash(*self.execute("SELECT name, sql FROM sqlite_master ORDER BY name"))
+        for table in self._sealed_tables():
+            for row in self.execute(f'SELECT * FROM "{table}"'):
+                seal ^= _row_hash(table, *row)
+        return seal.to_bytes(_SEAL_BYTES)
+
+    def _keep_sealed(self) -> None:
+        events = {"INSERT": ["new"], "DELETE": ["old"], "UPDATE": ["old", "new"]}
+        for table in self._sealed_tables():
+            columns = self.execute("SELECT name FROM pragma_table_info(?)", table).fetchall()
+            for event, rows in events.items():
+                values = (", ".join(f'{row}."{name}"' for (name,) in columns) for row in rows)
+                updates = (f"UPDATE seal SET hash = toggle(hash, '{table}', {v});" for v in values)
+                self.execute(
+                    f'CREATE TEMP TRIGGER "{table} {event}" AFTER {event} ON main."{table}"'
+                    f" BEGIN {' '.join(updates)} END"
+                )
+
+    def _sealed_tables(self) -> set[str]:
+        tables = self.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+        return {name for (name,) in tables} - {"seal", "sqlite_sequence", *self._schema.unsealed}
+
+    def _damaged(self) -> StoreError:
+        return StoreError(f"the store {self._path} is damaged; {self._schema.if_lost}")
+
+
+def _row_hash(*row: object) -> int:
+    digest = hashlib.sha256()
+    for value in row:
+        data = value if isinstance(value, bytes) else ascii(value).encode()
+        digest.update(b"%d %d " % (isinstance(value, bytes), len(data)))
+        digest.update(data)
+    return int.from_bytes(digest.digest())
+
+
+def _toggle(seal: bytes, *row: object) -> bytes:
+    """Put a row into a seal, or take it out."""
+    return (int.from_bytes(seal) ^ _row_hash(*row)).to_bytes(_SEAL_BYTES)

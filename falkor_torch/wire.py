@@ -1,12 +1,14 @@
 """The framing of everything that is sent or stored.
 
 A message is `FLKR`, its kind and its version as two bytes each, and then its fields. Integers take
-8 bytes, and all is little-endian. Formats that are kept in files end in their own SHA-256.
+8 bytes, and all is little-endian. Formats that are kept in files end in their own SHA-256. A
+decoder reads every version up to its own, into today's types.
 """
 
 import hashlib
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import ClassVar, Self, TypeAlias
 
@@ -75,11 +77,17 @@ class Writer:
 
 
 class Reader:
-    """Takes fields in order. It checks each size against what is left before it allocates."""
+    """Takes fields in order. It checks each size against what is left before it allocates.
 
-    def __init__(self, data: Buffer, kind: Kind) -> None:
-        self._left = memoryview(data).cast("B")
+    Attributes:
+        received: The whole message.
+        version: Its format version.
+    """
+
+    def __init__(self, data: Buffer, kind: Kind, newest_version: int = 1) -> None:
+        self.received = self._left = memoryview(data).cast("B")
         self._kind = kind
+        self.version = self._read_header(newest_version)
 
     def raw(self, size: int) -> bytes:
         """Read `size` bytes."""
@@ -125,13 +133,34 @@ class Reader:
         field, self._left = self._left[:size], self._left[size:]
         return field
 
+    def _read_header(self, newest_version: int) -> int:
+        magic, kind, version = _HEADER.unpack(self.take(_HEADER.size))
+        if magic != _MAGIC:
+            raise ProtocolError(
+                f"this is no falkor_torch {self._kind}: it does not start with FLKR"
+            )
+        if kind != self._kind:
+            found = Kind(kind) if kind in list(Kind) else f"unknown ({kind})"
+            raise ProtocolError(f"expected a message of kind '{self._kind}', but got '{found}'")
+        if not 1 <= version <= newest_version:
+            raise ProtocolError(
+                f"the {self._kind} has format version {version}, and this falkor_torch reads up to "
+                f"version {newest_version}; upgrade it"
+            )
+        return int(version)
+
 
 class Message(ABC):
     """Something with a wire format. A subclass writes and reads its own fields."""
 
     KIND: ClassVar[Kind]
     VERSION: ClassVar[int] = 1
-    STORED: ClassVar[bool] = False  # whether it ends in a hash, against damage at rest
+    HASHED_SINCE: ClassVar[int | None] = None  # the version from which it ends in a hash
+
+    @property
+    def version(self) -> int:
+        """The format version in which this is written."""
+        return self.VERSION
 
     @abstractmethod
     def write(self, writer: Writer) -> None:
@@ -140,15 +169,15 @@ class Message(ABC):
     @classmethod
     @abstractmethod
     def read(cls, reader: Reader) -> Self:
-        """Read what `write` wrote."""
+        """Read what `write` wrote in `reader.version`."""
 
     def to_buffers(self) -> list[Buffer]:
         """Return the pieces of `to_bytes()`, to send or save with no copy of any words."""
         writer = Writer()
-        writer.raw(_HEADER.pack(_MAGIC, self.KIND, self.VERSION))
+        writer.raw(_HEADER.pack(_MAGIC, self.KIND, self.version))
         self.write(writer)
-        if self.STORED:
-            writer.raw(hashlib.sha256(b"".join(writer.buffers)).digest())
+        if self._ends_in_hash(self.version):
+            writer.raw(sha256(writer.buffers))
         return writer.buffers
 
     def to_bytes(self) -> bytes:
@@ -160,30 +189,27 @@ class Message(ABC):
         """Rebuild what `to_bytes()` gave, or raise `ProtocolError`."""
         if not isinstance(data, Buffer):
             raise ArgumentError(f"from_bytes takes bytes, not {type(data).__name__}")
-        reader = Reader(data, cls.KIND)
-        cls._check_header(reader.raw(_HEADER.size))
+        reader = Reader(data, cls.KIND, cls.VERSION)
         try:
             message = cls.read(reader)
         except (ArgumentError, EncodingError, UnicodeDecodeError) as error:
             raise ProtocolError(f"the {cls.KIND} is malformed: {error}") from None
-        digest = reader.raw(DIGEST_BYTES) if cls.STORED else None
+        digest = reader.raw(DIGEST_BYTES) if cls._ends_in_hash(reader.version) else None
         reader.finish()
-        if digest and digest != hashlib.sha256(bytes(data)[:-DIGEST_BYTES]).digest():
+        if digest and digest != sha256([reader.received[:-DIGEST_BYTES]]):
             raise ProtocolError(
                 f"the {cls.KIND} is damaged: its hash is wrong; restore a good copy"
             )
         return message
 
     @classmethod
-    def _check_header(cls, header: bytes) -> None:
-        magic, kind, version = _HEADER.unpack(header)
-        if magic != _MAGIC:
-            raise ProtocolError(f"this is no falkor_torch {cls.KIND}: it does not start with FLKR")
-        if kind != cls.KIND:
-            found = Kind(kind) if kind in list(Kind) else f"unknown ({kind})"
-            raise ProtocolError(f"expected a message of kind '{cls.KIND}', but got '{found}'")
-        if version != cls.VERSION:
-            raise ProtocolError(
-                f"the {cls.KIND} has format version {version}, and this falkor_torch reads "
-                f"version {cls.VERSION}; upgrade it"
-            )
+    def _ends_in_hash(cls, version: int) -> bool:
+        return cls.HASHED_SINCE is not None and version >= cls.HASHED_SINCE
+
+
+def sha256(buffers: Iterable[Buffer]) -> bytes:
+    """Hash buffers, taken end to end, where they lie."""
+    digest = hashlib.sha256()
+    for buffer in buffers:
+        digest.update(buffer)
+    return digest.digest()

@@ -34,7 +34,7 @@ def test_version_1(tmp_path):
     def new_total(number):
         funnel = ft.Funnel(job.round(number))
         for index in range(2):
-            client = ft.Client(job, load(ft.Identity, f"client-{index}"))
+            client = ft.Client(job, load(ft.Identity, f"client-{index}"), trust=job.servers)
             funnel.add(client.mask(funnel.round, mean))
         return funnel.close()
 

@@ -80,7 +80,7 @@ def test_edited_bytes_are_refused_or_decode_to_themselves(message, edits):
     for place, patch in edits:
         place %= len(data)
         data[place : place + len(patch)] = patch
-    if message.STORED:  # as a hostile sender would
+    if message.HASHED_SINCE:  # as a hostile sender would
         data[-32:] = hashlib.sha256(data[:-32]).digest()
     with contextlib.suppress(ft.ProtocolError):
         assert type(message).from_bytes(data).to_bytes() == data
@@ -97,7 +97,7 @@ def test_any_integer_may_be_huge(message):
 @pytest.mark.parametrize("kind", [wire.Kind.IDENTITY, wire.Kind.PUBLIC_IDENTITY, wire.Kind.JOB])
 def test_damage_at_rest_is_caught(messages, kind):
     data = bytearray(messages[kind].to_bytes())
-    data[10] ^= 1
+    data[10 if kind != wire.Kind.PUBLIC_IDENTITY else -1] ^= 1
     with pytest.raises(ft.ProtocolError, match="damaged"):
         type(messages[kind]).from_bytes(data)
 

@@ -28,7 +28,7 @@ class Funnel:
         self._lock = threading.Lock()
 
     def add(self, upload: Upload) -> None:
-        """Add an upload. The same one again changes nothing.
+        """Add an upload. The same one again changes nothing, and nor does one that abstains.
 
         Raises:
             ProtocolError: It is of another round, its client has sent another, or the funnel is
@@ -36,6 +36,8 @@ class Funnel:
         """
         check_type("upload", upload, Upload)
         upload.round.check_round(self.round.id, "the upload")
+        if upload.abstains:
+            return
         words = upload.checked_words(len(self._sum)).to(self._sum.device)
         with self._lock:
             self._check_open()

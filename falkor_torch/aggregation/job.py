@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -10,10 +10,10 @@ from typing import Self
 from typing_extensions import override
 
 from falkor_torch import ops, wire
-from falkor_torch.aggregation import options
+from falkor_torch.aggregation.options import Options
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.round_id import RoundId
-from falkor_torch.crypto import PublicIdentity
+from falkor_torch.crypto import PublicIdentity, checked_identities
 from falkor_torch.encoding import Encoding, Layout, StateDict
 from falkor_torch.errors import ArgumentError, check_type, checked_integer
 from falkor_torch.mpc import RELEASES, Release
@@ -45,7 +45,8 @@ class Job(wire.Message):
     """
 
     KIND = wire.Kind.JOB
-    STORED = True
+    VERSION = 2
+    HASHED_SINCE = 1
 
     def __init__(
         self,
@@ -83,12 +84,18 @@ class Job(wire.Message):
         self.privacy = privacy
         self.release = release
         self._check_privacy_and_release()
-        self._frozen = True
+        self._version = self.VERSION
+        self._bytes = b"".join(super().to_buffers())
 
     @cached_property
     def digest(self) -> bytes:
         """The hash of the whole job, to which every secret and message is bound."""
         return hashlib.sha256(b"falkor/v1/job" + self.to_bytes()).digest()
+
+    @property
+    @override
+    def version(self) -> int:
+        return self._version
 
     @property
     def words(self) -> int:
@@ -125,27 +132,31 @@ class Job(wire.Message):
         return Round(self, RoundId(self.digest, number, context))
 
     @override
+    def to_buffers(self) -> list[wire.Buffer]:
+        return [self._bytes]  # as they were received, so that no release changes the digest
+
+    @override
     def write(self, writer: wire.Writer) -> None:
         writer.raw(self.id)
         self.layout.write(writer)
         self.encoding.write(writer)
-        writer.text(options.to_text(self.privacy, self.release))
+        writer.text(Options(self.privacy, self.release).to_text())
         writer.integer(self.min_clients)
         writer.integer(self.max_clients)
         for group in (self.servers, self.funnels, [self.coordinator], [self.dealer]):
             parties = [party for party in group if party is not None]
             writer.integer(len(parties))
             for party in parties:
-                party.write(writer)
+                writer.blob(party.to_bytes())
 
     @classmethod
     @override
     def read(cls, reader: wire.Reader) -> Self:
         job_id, layout, encoding = reader.raw(_ID_BYTES), Layout.read(reader), Encoding.read(reader)
-        privacy, release = options.from_text(reader.text())
+        privacy, release = Options.from_text(reader.text(), reader.version)
         min_clients, max_clients = reader.integer(), reader.integer()
         servers, funnels, coordinator, dealer = (
-            [PublicIdentity.read(reader) for _ in range(reader.integer(most))]
+            [_read_party(reader) for _ in range(reader.integer(most))]
             for most in (MAX_PARTIES, MAX_PARTIES, 1, 1)
         )
         job = cls(
@@ -160,7 +171,7 @@ class Job(wire.Message):
             funnels=funnels,
             dealer=next(iter(dealer), None),
         )
-        object.__setattr__(job, "id", job_id)
+        vars(job).update(id=job_id, _version=reader.version, _bytes=bytes(reader.received))
         return job
 
     def _check_privacy_and_release(self) -> None:
@@ -181,9 +192,12 @@ class Job(wire.Message):
             self.release.check_job(self.inputs)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if hasattr(self, "_frozen"):  # the digest vouches for every field
+        if hasattr(self, "_bytes"):  # the digest vouches for every field
             raise AttributeError(f"a job cannot change; make a new one with another {name}")
         super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Self], tuple[bytes]]:
+        return self.from_bytes, (self._bytes,)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self.digest == other.digest
@@ -222,12 +236,16 @@ class Round:
         return self.id.digest
 
 
+def _read_party(reader: wire.Reader) -> PublicIdentity:
+    if reader.version == 1:
+        return PublicIdentity.read(reader)
+    return PublicIdentity.from_bytes(reader.blob())
+
+
 def _checked_parties(
     name: str, parties: Iterable[PublicIdentity], fewest: int = 0
 ) -> tuple[PublicIdentity, ...]:
-    listed = tuple(parties) if isinstance(parties, Iterable) else None
-    if listed is None or not all(isinstance(party, PublicIdentity) for party in listed):
-        raise ArgumentError(f"{name} must be a list of public identities, such as identity.public")
+    listed = checked_identities(name, parties)
     checked_integer(f"the number of {name}", len(listed), fewest, MAX_PARTIES)
     keys = [
         key for party in listed for key in (party.signing_key, party.mlkem_key, party.x25519_key)

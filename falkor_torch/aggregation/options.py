@@ -1,30 +1,55 @@
-"""A job's `privacy` and `release` as one field of its wire form."""
+"""A job's options as one JSON object, so that more can be added.
+
+An option or an argument that a stored job lacks takes its default, which must therefore mean what
+jobs did before it existed. One that this release does not know is refused.
+"""
 
 import dataclasses
 import json
+from typing import Any, NamedTuple
 
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.errors import ArgumentError
 from falkor_torch.mpc import RELEASES, Release
 
-_MEAN = "mean"
+
+class Options(NamedTuple):
+    """The names are stored, so none may change."""
+
+    privacy: Privacy | None = None
+    release: Release | None = None
+
+    def to_text(self) -> str:
+        """Write every argument out. JSON keeps floats exactly."""
+        tagged: dict[str, object] = {}
+        if self.privacy is not None:
+            tagged["privacy"] = dataclasses.asdict(self.privacy)
+        if self.release is not None:
+            tag = next(tag for tag, kind in RELEASES.items() if kind is type(self.release))
+            tagged["release"] = {tag: dataclasses.asdict(self.release)}
+        return json.dumps(tagged)
+
+    @classmethod
+    def from_text(cls, text: str, version: int) -> "Options":
+        """Read the field of a job in this format version."""
+        try:
+            tagged = _from_version_1(text) if version == 1 else {**json.loads(text)}
+            if "privacy" in tagged:
+                tagged["privacy"] = Privacy(**tagged["privacy"])
+            if "release" in tagged:
+                ((tag, arguments),) = {**tagged["release"]}.items()
+                tagged["release"] = RELEASES[tag](**arguments)
+            return cls(**tagged)
+        except ArgumentError:
+            raise
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise ArgumentError(
+                f"it has options that this falkor_torch does not know, in {text[:200]!r}; "
+                "upgrade it"
+            ) from None
 
 
-def to_text(privacy: Privacy | None, release: Release | None) -> str:
-    """Name each by its class, with its fields. JSON keeps floats exactly."""
-    given = [option for option in (privacy, release) if option is not None]
-    options = {type(option).__name__: dataclasses.asdict(option) for option in given}
-    return json.dumps(options) if options else _MEAN
-
-
-def from_text(text: str) -> tuple[Privacy | None, Release | None]:
-    """Read what `to_text` returned, and no other spelling of it."""
-    try:
-        options = {} if text == _MEAN else dict(json.loads(text))
-        privacy = Privacy(**options.pop("Privacy")) if "Privacy" in options else None
-        release = next((RELEASES[name](**fields) for name, fields in options.items()), None)
-        if to_text(privacy, release) == text:
-            return privacy, release
-    except (ValueError, TypeError, KeyError, RecursionError):
-        pass
-    raise ArgumentError(f"it releases {text[:80]!r}, which this falkor_torch does not know")
+def _from_version_1(text: str) -> dict[str, Any]:
+    by_class = {} if text == "mean" else {**json.loads(text)}
+    tagged = {"privacy": by_class.pop("Privacy")} if "Privacy" in by_class else {}
+    return tagged | ({"release": by_class} if by_class else {})

@@ -55,8 +55,6 @@ class Attempt:
         self._database, self._owner = database, owner
         self._run = NO_RUN
         with database.transaction():
-            for table in _TABLES:
-                database.execute(table)
             row = self._execute(f"SELECT {', '.join(Progress._fields)} FROM steps WHERE {_MINE}")
             self._record(Progress(*row[0]) if row else Progress())
 

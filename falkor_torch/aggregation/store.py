@@ -9,28 +9,32 @@ from numpy.typing import NDArray
 
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.key_table import KeyTable
-from falkor_torch.aggregation.step_store import Attempt
+from falkor_torch.aggregation.step_store import _TABLES, Attempt
 from falkor_torch.database import Database, Schema
 from falkor_torch.errors import ProtocolError
 
 _SCHEMA = Schema(
     b"FLKR",
-    1,
-    (
-        """CREATE TABLE enrolments (
+    [
+        (
+            """CREATE TABLE enrolments (
             serial INTEGER PRIMARY KEY AUTOINCREMENT,
             job BLOB NOT NULL, server BLOB NOT NULL, client BLOB NOT NULL, secret BLOB NOT NULL,
             UNIQUE (client, job, server))""",
-        """CREATE TABLE answers (
+            """CREATE TABLE answers (
             job BLOB NOT NULL, server BLOB NOT NULL, round INTEGER NOT NULL, cohort BLOB NOT NULL,
             PRIMARY KEY (job, server, round)) WITHOUT ROWID""",
-        """CREATE TABLE revocations (
+            """CREATE TABLE revocations (
             job BLOB NOT NULL, server BLOB NOT NULL, client BLOB NOT NULL,
             PRIMARY KEY (job, server, client)) WITHOUT ROWID""",
-        """CREATE TABLE open_rounds (
+            """CREATE TABLE open_rounds (
             job BLOB NOT NULL, server BLOB NOT NULL, round INTEGER NOT NULL, clients BLOB NOT NULL,
             PRIMARY KEY (job, server))""",
-    ),
+        ),
+        _TABLES,
+    ],
+    "start a new job",
+    ["step_blocks"],
 )
 
 

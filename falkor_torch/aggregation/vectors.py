@@ -53,6 +53,11 @@ class Upload(_Vector):
         if (len(self.client), len(self.nonce)) != (FINGERPRINT_BYTES, NONCE_BYTES):
             raise ProtocolError("an upload's client id and nonce have 16 bytes each")
 
+    @property
+    def abstains(self) -> bool:
+        """Whether its client had a weight of 0. It then has no words, and is in no cohort."""
+        return isinstance(self.words, Tensor) and self.words.shape == (0,)
+
     @override
     def write(self, writer: wire.Writer) -> None:
         self.round.write(writer)

@@ -34,7 +34,7 @@ def show(file: Path) -> None:
             if file.suffix == ".key"
             else files.load(PublicIdentity, file)
         )
-        click.echo(party.id.hex())
+        click.echo(party.label)
     else:
         click.echo(describe(files.load(Job, file)))
 
@@ -49,10 +49,10 @@ def describe(job: Job) -> str:
         ("privacy", repr(job.privacy) if job.privacy else "no noise"),
         ("release", repr(job.release) if job.release else "the mean"),
         ("clients", f"{job.min_clients:,} to {job.max_clients:,} a round"),
-        *((f"server {index}", server.id.hex()) for index, server in enumerate(job.servers)),
-        *(("coordinator", party.id.hex()) for party in [job.coordinator] if party),
-        *(("funnel", funnel.id.hex()) for funnel in job.funnels),
-        *(("dealer", party.id.hex()) for party in [job.dealer] if party),
+        *((f"server {index}", server.label) for index, server in enumerate(job.servers)),
+        *(("coordinator", party.label) for party in [job.coordinator] if party),
+        *(("funnel", funnel.label) for funnel in job.funnels),
+        *(("dealer", party.label) for party in [job.dealer] if party),
     ]
     return "\n".join(f"{name:<12} {value}" for name, value in rows)
 

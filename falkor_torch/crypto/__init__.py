@@ -6,6 +6,8 @@ from falkor_torch.crypto.public import (
     SIGNATURE_BYTES,
     SIGNING_KEY_BYTES,
     PublicIdentity,
+    check_vouched,
+    checked_identities,
     fingerprint,
     verify,
 )
@@ -16,6 +18,8 @@ __all__ = [
     "SIGNING_KEY_BYTES",
     "Identity",
     "PublicIdentity",
+    "check_vouched",
+    "checked_identities",
     "fingerprint",
     "verify",
 ]

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from typing_extensions import override
 
 from falkor_torch import wire
-from falkor_torch.crypto.public import SUITE, PublicIdentity, fingerprint
+from falkor_torch.crypto.public import SUITE, PublicIdentity, fingerprint, statement_of_keys
 from falkor_torch.errors import ArgumentError, ProtocolError
 
 _SEED_BYTES = 32
@@ -31,7 +31,7 @@ class Identity(wire.Message):
     """
 
     KIND = wire.Kind.IDENTITY
-    STORED = True
+    HASHED_SINCE = 1
 
     def __init__(self, seed: bytes) -> None:
         if not isinstance(seed, bytes) or len(seed) != _SEED_BYTES:
@@ -58,7 +58,8 @@ class Identity(wire.Message):
     def public(self) -> PublicIdentity:
         """The half that others may see."""
         mlkem, x25519 = (key.public_key().public_bytes_raw() for key in self._sealing_keys)
-        return PublicIdentity(self.signing_key, mlkem, x25519)
+        keys = self.signing_key, mlkem, x25519
+        return PublicIdentity(*keys, self.sign(statement_of_keys(*keys)))
 
     def derive(self, purpose: bytes, size: int) -> bytes:
         """Return a secret that depends on this identity and on `purpose` alone."""

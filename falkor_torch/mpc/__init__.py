@@ -6,8 +6,13 @@ from falkor_torch.mpc.optimizers import FedAvg, Optimizer
 from falkor_torch.mpc.plain import PlainOptimizer
 from falkor_torch.mpc.release import Release
 
+# Jobs store these tags, so none may change.
 RELEASES: dict[str, type[Release]] = {
-    kind.__name__: kind for kind in (Newton, FedAvg, FedAdagrad, FedAdam, FedYogi)
+    "Newton": Newton,
+    "FedAvg": FedAvg,
+    "FedAdagrad": FedAdagrad,
+    "FedAdam": FedAdam,
+    "FedYogi": FedYogi,
 }
 
 __all__ = [

@@ -29,15 +29,17 @@ from falkor_torch.wire import Buffer
 
 _SCHEMA = Schema(
     b"FLKF",
-    1,
-    (
-        "CREATE TABLE owner (job BLOB NOT NULL, funnel BLOB NOT NULL, token BLOB NOT NULL)",
-        "CREATE TABLE plan (json BLOB NOT NULL)",
-        "CREATE TABLE phase (phase TEXT NOT NULL, detail TEXT NOT NULL)",
-        "CREATE TABLE commits (serial INTEGER PRIMARY KEY, checksums BLOB NOT NULL)",
-        "CREATE TABLE members (child BLOB, members BLOB NOT NULL)",
-        "CREATE TABLE published (round INTEGER NOT NULL, clients BLOB NOT NULL)",
-    ),
+    [
+        (
+            "CREATE TABLE owner (job BLOB NOT NULL, funnel BLOB NOT NULL, token BLOB NOT NULL)",
+            "CREATE TABLE plan (json BLOB NOT NULL)",
+            "CREATE TABLE phase (phase TEXT NOT NULL, detail TEXT NOT NULL)",
+            "CREATE TABLE commits (serial INTEGER PRIMARY KEY, checksums BLOB NOT NULL)",
+            "CREATE TABLE members (child BLOB, members BLOB NOT NULL)",
+            "CREATE TABLE published (round INTEGER NOT NULL, clients BLOB NOT NULL)",
+        ),
+        (),  # the seal
+    ],
     if_lost="delete its folder, and lose the open round",
 )
 _CHECKSUMS = struct.Struct("<qq")

@@ -12,8 +12,6 @@ from falkor_torch import wire
 from falkor_torch.aggregation import Job, Result
 from falkor_torch.encoding import Layout, StateDict
 
-_HEADER_BYTES = 8
-
 
 @dataclass(frozen=True, eq=False)
 class Model(wire.Message):
@@ -77,7 +75,7 @@ class Published(wire.Message):
 
 def metadata_of(model: wire.Buffer) -> str:
     """Return the `_metadata` in a model's bytes, as JSON."""
-    return Layout.read(wire.Reader(memoryview(model)[_HEADER_BYTES:], Model.KIND)).metadata
+    return Layout.read(wire.Reader(model, Model.KIND, Model.VERSION)).metadata
 
 
 def context_of(model: wire.Buffer) -> bytes:

@@ -1,5 +1,7 @@
 """The roles, joined in memory. Every message between them goes through its wire form."""
 
+from unittest import mock
+
 import torch
 
 import falkor_torch as ft
@@ -13,6 +15,12 @@ def sent(message):
 
 def vector(*values, dtype=torch.float32):
     return {"w": torch.tensor(values, dtype=dtype)}
+
+
+def weightless_uploads():
+    """Make clients send a weight of 0 where they should abstain."""
+    mask = ft.Encoding.mask
+    return mock.patch.object(ft.Encoding, "mask", lambda *a, **k: mask(*a, **{**k, "weight": 0}))
 
 
 class Federation:

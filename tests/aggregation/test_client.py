@@ -67,7 +67,7 @@ def test_weights_may_be_numpy_or_torch_integers(federation):
         (vector(2**64 - 1, 1, dtype=torch.uint64), 1, f"'w' holds {2**64 - 1}"),
         (vector(1, complex(0, float("nan")), dtype=torch.complex64), 1, "'w' holds nan"),
         (vector(1, float("nan"), dtype=torch.float8_e4m3fn), 1, "'w' holds nan"),
-        (vector(1, float("inf")), 0, "'w' holds inf"),
+        (vector(1, float("inf")), 1, "'w' holds inf"),
     ],
 )
 def test_nothing_is_clipped(update, weight, message):

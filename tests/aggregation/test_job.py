@@ -19,7 +19,7 @@ def job(template=None, servers=(A, B), **options):
     [
         ({"servers": [A]}, "number of servers must be from 2"),
         ({"servers": [A, B, sent(A)]}, "repeats a key"),
-        ({"servers": [A, replace(A, signing_key=B.signing_key)]}, "repeats a key"),
+        ({"servers": [A, replace(A, signing_key=B.signing_key, signature=None)]}, "repeats a key"),
         ({"servers": 3}, "list of public identities"),
         ({"servers": [A, ft.Identity.generate()]}, "identity.public"),
         ({"min_clients": 1}, "min_clients must be from 2"),

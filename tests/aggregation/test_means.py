@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import falkor_torch as ft
 from tests import oracle
-from tests.aggregation.federation import Federation, aggregate, sent, vector
+from tests.aggregation.federation import Federation, aggregate, sent, vector, weightless_uploads
 from tests.inputs import every_dtype, every_memory_format
 
 
@@ -68,11 +68,17 @@ def test_a_small_value_survives():
     assert abs(aggregate([vector(1e-4)] * 2).mean["w"].item() - 1e-4) < 3e-8
 
 
-def test_weights_of_zero():
-    updates = [vector(9, 9), vector(0.25, -3)]
-    assert aggregate(updates, [0, 5]).mean["w"].tolist() == [0.25, -3]
-    with pytest.raises(ft.ProtocolError, match="weight of 0"):
-        aggregate(updates, [0, 0])
+def test_a_client_of_weight_0_abstains_and_hides_nobody():
+    updates = [vector(9, float("nan")), vector(0.25, -3), vector(0.75, -1)]
+    result = aggregate(updates, [0, 5, 5])
+    assert (result.clients, result.mean["w"].tolist()) == (2, [0.5, -2])
+    with pytest.raises(ft.ProtocolError, match="1 clients, but the job has min_clients 2"):
+        aggregate(updates, [0, 0, 5])
+
+
+def test_clients_that_all_send_a_weight_of_0_get_no_mean():
+    with weightless_uploads(), pytest.raises(ft.ProtocolError, match="weight of 0"):
+        aggregate([vector(1), vector(2)])
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), float("-inf")])

@@ -291,7 +291,9 @@ def test_version_1_of_an_optimisers_state(tmp_path):
     federation.servers = [
         ft.Server(job, load(ft.Identity, f"server-{i}"), store=store) for i in (0, 1)
     ]
-    federation.clients = [ft.Client(job, load(ft.Identity, f"client-{i}")) for i in (0, 1)]
+    federation.clients = [
+        ft.Client(job, load(ft.Identity, f"client-{i}"), trust=job.servers) for i in (0, 1)
+    ]
     first = federation.open(load(ft.MaskedSum, "release-round-0-sum")).step["w"]
     assert first.tolist() == [0.9801359055563807, -0.9950019249226898]
     second = federation.open(federation.total(federation.uploads(1))).step["w"]

@@ -4,7 +4,7 @@ import torch
 
 import falkor_torch as ft
 from falkor_torch import mpc
-from tests.aggregation.federation import Federation, aggregate
+from tests.aggregation.federation import Federation, aggregate, weightless_uploads
 from tests.mpc.oracle import encoded_sum
 
 
@@ -104,8 +104,8 @@ def test_float32_is_judged_by_the_size_of_each_feature(rng):
 
 def test_weights_of_zero_are_an_error_even_with_a_ridge():
     update = {"gradient": torch.ones(1), "hessian": torch.ones(1, 1)}
-    with pytest.raises(ft.ProtocolError, match="every weight is 0"):
-        aggregate([update] * 2, [0, 0], release=mpc.Newton(ridge=1))
+    with weightless_uploads(), pytest.raises(ft.ProtocolError, match="every weight is 0"):
+        aggregate([update] * 2, release=mpc.Newton(ridge=1))
 
 
 def test_with_noise_the_step_is_near_but_not_exact():

@@ -8,7 +8,7 @@ from torch import nn
 import falkor_torch as ft
 from falkor_torch import mpc
 from falkor_torch.mpc import means
-from tests.aggregation.federation import Federation, aggregate, sent, vector
+from tests.aggregation.federation import Federation, aggregate, sent, vector, weightless_uploads
 from tests.mpc import oracle
 
 ORDINARY = [
@@ -151,8 +151,8 @@ def test_a_step_beyond_its_dtype_is_an_error_in_both_forms():
 
 
 def test_weights_of_zero_are_an_error():
-    with pytest.raises(ft.ProtocolError, match="weight of 0"):
-        aggregate([vector(1), vector(2)], [0, 0], release=mpc.FedAvg())
+    with weightless_uploads(), pytest.raises(ft.ProtocolError, match="weight of 0"):
+        aggregate([vector(1), vector(2)], release=mpc.FedAvg())
 
 
 @pytest.mark.parametrize(("value", "cause"), [(-8.01, "holds -8.01.*±8"), (np.nan, "holds nan")])

@@ -97,3 +97,16 @@ RANDOM_OPS = {
     "rrelu": lambda x, g: torch.rrelu(_spread(x, -2, 1), training=True, generator=g),
     "_fused_dropout": lambda x, g: torch._fused_dropout(_spread(x, 1, 2), 0.5, g)[0],
 }
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def shrunk(tensor):
+    tensor.untyped_storage().resize_(tensor.untyped_storage().nbytes() - 1)
+    return tensor
+
+
+DAMAGES = [freed, shrunk]

@@ -22,6 +22,7 @@ inline at::Tensor as_integers(const at::Tensor& tensor) {
 }
 
 inline at::Tensor contiguous_bits(const at::Tensor& tensor) {
+  check_storage(tensor);
   return tensor.is_contiguous() ? tensor : as_integers(tensor).contiguous();
 }
 
@@ -31,6 +32,7 @@ void with_buffers(const at::Tensor& input, const at::Tensor& output, const Run& 
   TORCH_CHECK_VALUE(input.device() == output.device(),
                     "the input and the output must be on one device, not on ", input.device(),
                     " and ", output.device());
+  check_storage(output);
   at::assert_no_internal_overlap(output);
   if (output.numel() == 0) return;
   const at::Tensor in = contiguous_bits(input);

@@ -55,6 +55,7 @@ const uint64_t* tables_of(const Ring& ring, const at::Tensor& tables) {
 const uint8_t* key_of(const at::Tensor& key) {
   TORCH_CHECK_VALUE(key.is_contiguous() && key.nbytes() == aes::kKeyBytes,
                     "a seed must have 32 bytes, not ", key.nbytes());
+  check_storage(key);
   return static_cast<const uint8_t*>(key.const_data_ptr());
 }
 
@@ -133,6 +134,7 @@ void check_packed(const at::Tensor& bytes, int64_t width, const at::Tensor& word
   TORCH_CHECK_VALUE(bytes.scalar_type() == at::kByte && bytes.is_contiguous() &&
                         bytes.numel() == width * words.numel(),
                     "packed numbers must be ", width * words.numel(), " contiguous bytes");
+  check_storage(bytes);
 }
 
 void pack(const at::Tensor& words, int64_t width, const at::Tensor& bytes) {

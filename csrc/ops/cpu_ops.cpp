@@ -14,9 +14,23 @@ std::tuple<std::string, std::vector<std::string>> aes_backends() {
   return {aes::backend().name, usable};
 }
 
+std::optional<int64_t> first_freed(at::TensorList tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (is_freed(tensors[i])) return static_cast<int64_t>(i);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(falkor, library) { library.def("aes_backends", aes_backends); }
+TORCH_LIBRARY_FRAGMENT(falkor, library) {
+  library.def("aes_backends", aes_backends);
+  library.def("first_freed", first_freed);
+  // For these views torch would otherwise hand over a copy, which reads the storage.
+  for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    library.impl("first_freed", torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+  }
+}
 
 TORCH_LIBRARY_IMPL(falkor, CPU, library) {
   register_ciphers<CpuScope>(library);

@@ -7,10 +7,12 @@
 #include "aes/backend.h"
 #include "kernels/device.h"
 #include "kernels/numbers.h"
+#include "ops/storage.h"
 
 namespace falkor::ops {
 
 inline at::Tensor as_real(const at::Tensor& tensor) {
+  check_storage(tensor);
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
@@ -44,6 +46,7 @@ inline at::Tensor byte_rows(const char* name, const at::Tensor& rows, int64_t wi
   TORCH_CHECK_VALUE(rows.dim() == 2 && (width == kAnyWidth || rows.size(1) == width), name,
                     " must have shape [clients, ",
                     width == kAnyWidth ? "bytes" : std::to_string(width), "], not ", rows.sizes());
+  check_storage(rows);
   const at::Tensor dense = rows.contiguous();
   const bool aligned = reinterpret_cast<uintptr_t>(dense.const_data_ptr()) % aes::kBlockBytes == 0;
   return aligned ? dense : dense.clone();
@@ -79,6 +82,7 @@ class StreamTensors {
 inline kernels::Span<const uint64_t> read_words(const at::Tensor& words) {
   TORCH_CHECK_VALUE(words.scalar_type() == at::kLong && words.is_contiguous(),
                     "ring words must be a contiguous int64 tensor");
+  check_storage(words);
   return {static_cast<const uint64_t*>(words.const_data_ptr()), static_cast<size_t>(words.numel())};
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from falkor_torch import wire
+from falkor_torch import ops, wire
 from falkor_torch.errors import EncodingError
 
 StateDict: TypeAlias = Mapping[str, Tensor]
@@ -30,6 +31,7 @@ _DTYPES: dict[str, torch.dtype] = {
     for name in family.split()
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # the only characters that UTF-8 cannot encode
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # of DistributedDataParallel and torch.compile
 
 
@@ -73,7 +75,11 @@ class Layout:
             raise EncodingError("two tensors have the same name")
         if self.words > MAX_WORDS:
             raise EncodingError(f"a model may have up to 2^40 values, not {self.words:,}")
+        if _SURROGATE.search(self.metadata):
+            raise EncodingError("a state_dict's _metadata is not valid Unicode; escape it as JSON")
         for name, shape, _ in self.entries:
+            if _SURROGATE.search(name):
+                raise EncodingError(f"the name {name!r} is not valid Unicode; rename the tensor")
             if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) > MAX_WORDS:
                 raise EncodingError(f"{name!r} has over {MAX_DIMENSIONS} dimensions, or huge ones")
 
@@ -126,9 +132,12 @@ class Layout:
                 raise EncodingError(
                     f"{name!r} is on the device '{tensor.device}'; put it on the CPU or on CUDA"
                 )
-            if tensor.data_ptr() == 0 and tensor.numel() > 0:
-                raise EncodingError(f"{name!r} has been freed, as by FSDP; gather the model first")
             tensors.append(tensor)
+        if (freed := ops.first_freed(tensors)) is not None:
+            raise EncodingError(
+                f"the storage of {self.entries[freed].name!r} has been freed or shrunk, as by "
+                "FSDP; gather the model first"
+            )
         return tensors
 
     def empty(self) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from falkor_torch.ops.generators import (
 )
 from falkor_torch.ops.masks import derive_keys, mask_sum, negated_mask_sum, zero_words
 from falkor_torch.ops.payload import TRAILER_WORDS, Opened, fold, mask_update, open_mean
-from falkor_torch.ops.registry import Device, aes_backends, checked_device
+from falkor_torch.ops.registry import Device, aes_backends, checked_device, first_freed
 
 __all__ = [
     "TRAILER_WORDS",
@@ -21,6 +21,7 @@ __all__ = [
     "aes_ctr",
     "checked_device",
     "derive_keys",
+    "first_freed",
     "fold",
     "is_ours",
     "legacy_cipher",

@@ -2,16 +2,18 @@
 
 import copyreg
 import hashlib
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
 import torch
 
 from falkor_torch.errors import ArgumentError, checked_integer
 from falkor_torch.ops.cipher import KeyBytes, cpu_tensor
-from falkor_torch.ops.registry import call_cpu_library, define
+from falkor_torch.ops.registry import call_cpu_library, check_storage, define
 
 _STATE_BYTES = 64
 _STATE_MAGIC = b"FLKR"
+_KIND_AT, _KEYED = 8, 1  # as GeneratorState lays them out
 
 # The generator lives in the CPU library, and reaches a GPU through this.
 define("draw(Tensor(a!) out, Tensor request, Tensor[] parameters) -> ()")
@@ -27,7 +29,9 @@ def secure_generator(key: KeyBytes | None = None) -> torch.Generator:
     """
     if key is None:
         return _make("system_generator")
-    tensor = cpu_tensor("key", key).detach().resolve_conj().resolve_neg()
+    tensor = cpu_tensor("key", key)
+    check_storage(tensor)
+    tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_meta or tensor.nbytes not in {16, 32}:
         raise ArgumentError(f"key must hold 16 or 32 bytes, not {tensor.nbytes} on {tensor.device}")
     data = bytes(tensor.contiguous().view(-1).view(torch.uint8).tolist())
@@ -43,7 +47,11 @@ def seeded_generator(seed: int) -> torch.Generator:
 
 def restore_generator(state: bytes) -> torch.Generator:
     """Rebuild a generator from the bytes of its `get_state()`. Pickles refer to this by name."""
-    return _make("restored_generator", cpu_tensor("state", state))
+    tensor = cpu_tensor("state", state)
+    try:
+        return _make("restored_generator", tensor)
+    except RuntimeError as error:  # which set_state raises, as it does for torch's generators
+        raise ArgumentError(str(error)) from None
 
 
 def is_ours(generator: torch.Generator) -> bool:
@@ -63,5 +71,13 @@ def _reduce(generator: torch.Generator) -> Any:  # noqa: ANN401
     return generator.__reduce__()
 
 
+def _reduce_for_process(generator: torch.Generator) -> Any:  # noqa: ANN401
+    # As after a fork, the error comes on use, so a worker may hold one or replace it with its own.
+    if is_ours(generator) and generator.get_state()[_KIND_AT] == _KEYED:
+        return _make, ("inherited_generator",)
+    return _reduce(generator)
+
+
 copyreg.pickle(torch.Generator, _reduce)
+ForkingPickler.register(torch.Generator, _reduce_for_process)
 torch.serialization.add_safe_globals([restore_generator])  # for torch.load

@@ -5,10 +5,12 @@ So `torch.ops.falkor` and `torch.compile` work before anything is compiled, and 
 nothing for it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from falkor_torch import _native
 from falkor_torch.errors import ArgumentError
@@ -34,9 +36,45 @@ def define(schema: str, fake: Callable[..., object] | None = None) -> Callable[.
         return op.redispatch(keys, *args, **kwargs)
 
     _library.impl(name, load_and_retry, "CompositeExplicitAutograd", with_keyset=True)
+    for view in ("Conjugate", "Negative"):
+        _library.impl(name, partial(_call_on_plain_tensors, op), view)
     if fake is not None:
         torch.library.register_fake(op, fake, lib=_library)
     return _with_our_errors(op)
+
+
+def _call_on_plain_tensors(op: torch._ops.OpOverload, *args: object, **kwargs: object) -> object:
+    """Stand in for torch's handling of lazy views, which aborts if an op returns no `out`."""
+
+    def plain(parameter: torch.Argument, value: object) -> object:
+        if isinstance(value, list):
+            return [plain(parameter, each) for each in value]
+        if not (isinstance(value, Tensor) and (value.is_conj() or value.is_neg())):
+            return value
+        if parameter.alias_info and parameter.alias_info.is_write:
+            raise ArgumentError(
+                f"{parameter.name} is a conjugate or negative view, whose memory does not hold its "
+                "values; pass a plain tensor, such as from .resolve_conj().resolve_neg()"
+            )
+        if type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:  # unlike a fake tensor
+            check_storage(value)
+        return value.resolve_conj().resolve_neg()
+
+    return op(*map(plain, op._schema.arguments, args), **kwargs)
+
+
+def first_freed(tensors: Sequence[Tensor]) -> int | None:
+    """Return the index of the first tensor whose storage is too small for it, as FSDP leaves it."""
+    index: int | None = call_cpu_library("first_freed", tensors)
+    return index
+
+
+def check_storage(tensor: Tensor) -> None:
+    """Refuse a freed tensor before torch's own ops read it. Ours check for themselves."""
+    if first_freed([tensor]) is not None:
+        raise ArgumentError(
+            "a tensor's storage has been freed or is too small for its shape; allocate it first"
+        )
 
 
 def call_cpu_library(name: str, *args: object) -> Any:  # noqa: ANN401

@@ -4,6 +4,7 @@ import torch
 
 import falkor_torch as ft
 from falkor_torch.encoding import Layout
+from tests.inputs import DAMAGES
 
 GOOD = {"fc.weight": torch.zeros(2, 3), "fc.bias": torch.zeros(2)}
 
@@ -38,6 +39,7 @@ def test_an_update_that_does_not_fit_is_named(update, cause):
     [
         ({}, "from 1 to"),
         ({3: torch.zeros(1)}, "key 3 is not a string"),
+        ({"w\udc80": torch.zeros(1)}, r"'w\\udc80' is not valid Unicode"),
         ({"_extra_state": {"epoch": 3}}, "'_extra_state' is of type dict"),
         (torch.nn.LazyLinear(3).state_dict(), "lazy"),
         ({"q": torch.empty(2, dtype=torch.bits8)}, "cannot be averaged"),
@@ -49,8 +51,10 @@ def test_a_template_that_cannot_be_averaged_is_named(template, cause):
         Layout.of(template)
 
 
-def test_a_freed_tensor_is_named():
-    freed = torch.zeros(2)
-    freed.untyped_storage().resize_(0)
-    with pytest.raises(ft.EncodingError, match="has been freed"):
-        Layout.of(GOOD).arrange({**GOOD, "fc.bias": freed})
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize(
+    "make", [lambda: torch.zeros(2), lambda: torch.zeros(5)[3:], lambda: torch.zeros(3)[::2]]
+)
+def test_a_freed_tensor_is_named(make, damage):
+    with pytest.raises(ft.EncodingError, match=r"'fc\.bias' has been freed"):
+        Layout.of(GOOD).arrange({**GOOD, "fc.bias": damage(make())})

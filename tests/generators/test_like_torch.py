@@ -6,7 +6,7 @@ from torch.utils import data
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import falkor_torch as ft
-from tests.inputs import FLOATS, INTEGERS, RANDOM_OPS
+from tests.inputs import DAMAGES, FLOATS, INTEGERS, RANDOM_OPS
 
 NAN, INF = float("nan"), float("inf")
 
@@ -48,6 +48,30 @@ def test_every_schema_with_a_generator_draws_from_it_once(schema):
 
     assert torch.equal(call(1), call(1))
     assert not torch.equal(call(1), call(2))
+
+
+def has_our_kernel(schema):
+    """Not the ops that need only a shape, or that torch runs on a copy that it makes first."""
+    name = ".".join(filter(None, [schema.name, schema.overload_name]))
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, "CustomRNGKeyId")
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_no_sampler_touches_freed_storage(g, damage):
+    schemas = [each.values[0] for each in random_ops() if has_our_kernel(each.values[0])]
+    assert len(schemas) > 25
+    for schema in schemas:
+        op = getattr(getattr(torch.ops.aten, schema.name[6:]), schema.overload_name or "default")
+        for name in (each.name for each in schema.arguments if str(each.type) == "Tensor"):
+            arguments = {each.name: plausible_argument(schema, each) for each in schema.arguments}
+            arguments[name] = damage(arguments[name].new_ones(8, 8))
+            with pytest.raises(RuntimeError, match="has been freed"):
+                op(**{**arguments, "generator": g})
+    with pytest.raises(RuntimeError, match="has been freed"):
+        torch.randn(8, out=damage(torch.zeros(8)), generator=g)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        g.set_state(damage(g.get_state()))
+    assert g.get_offset() == 0
 
 
 @pytest.mark.parametrize("name", RANDOM_OPS)

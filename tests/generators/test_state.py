@@ -2,8 +2,10 @@
 
 import copy
 import io
+import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -23,8 +25,12 @@ COPIES = [
     copy.deepcopy,
     torch.Generator.clone_state,
     lambda generator: pickle.loads(pickle.dumps(generator)),
-    lambda generator: pickle.loads(ForkingPickler.dumps(generator)),
 ]
+
+
+def sent(generator):
+    """As multiprocessing hands it to another process."""
+    return pickle.loads(ForkingPickler.dumps(generator))
 
 
 def draw(generator, n=2):
@@ -38,9 +44,8 @@ def test_they_are_real_generators():
 
 def test_the_system_generator_never_repeats():
     generator = ft.secure_generator()
-    state = generator.get_state()
-    drawn = [draw(generator.set_state(state)) for _ in range(100)]
-    drawn += [draw(make_copy(generator)) for make_copy in COPIES]
+    drawn = [draw(generator.set_state(generator.get_state())) for _ in range(100)]
+    drawn += [draw(make_copy(generator)) for make_copy in (*COPIES, sent)]
     with ThreadPoolExecutor(4) as pool:
         drawn += pool.map(draw, [generator] * 200)
     for _ in range(5):
@@ -51,8 +56,32 @@ def test_the_system_generator_never_repeats():
 def test_the_system_generators_state_holds_no_secret():
     generator = ft.secure_generator()
     draw(generator)
-    assert bytes(generator.get_state().tolist()) == b"FLKR\x09\x00\x01\x00" + bytes(56)
+    state = bytes(generator.get_state().tolist())
+    assert state[:16] + state[24:] == b"FLKR\x09\x00\x01\x00" + bytes(48)  # all but the tag
     assert all(ops.is_ours(make_copy(generator)) for make_copy in COPIES)
+
+
+def test_the_system_generator_takes_only_its_own_current_state():
+    generator = ft.secure_generator()
+    state = generator.get_state()
+    assert torch.equal(generator.set_state(state).get_state(), state)
+    refused = partial(pytest.raises, RuntimeError, match=r"use secure_generator\(key\)")
+    for other in (ft.secure_generator(), *(make_copy(generator) for make_copy in (*COPIES, sent))):
+        with refused():
+            other.set_state(state)
+    with refused():
+        in_a_fork(lambda: generator.set_state(state))
+    assert in_a_fork(lambda: draw(generator.set_state(generator.get_state()))) != draw(generator)
+    with refused():
+        generator.set_state(state)
+
+
+def test_a_system_generator_with_no_tag_is_restored_but_not_followed():
+    state = b"FLKR\x09\x00\x01\x00" + bytes(56)
+    generator = ops.restore_generator(state)
+    assert draw(generator) != draw(ops.restore_generator(state))
+    with pytest.raises(RuntimeError, match="earlier state"):
+        generator.set_state(torch.tensor(list(state), dtype=torch.uint8))
 
 
 @pytest.mark.parametrize("make", REPEATING)
@@ -85,7 +114,7 @@ print(torch.randint(2**62, (), generator=pickle.loads({pickle.dumps(generator)})
     assert int(python("-c", program).stdout) == torch.randint(2**62, (), generator=generator)
 
 
-@pytest.mark.parametrize("make_copy", COPIES)
+@pytest.mark.parametrize("make_copy", [*COPIES, sent])
 def test_torchs_own_generators_still_copy(make_copy):
     generator = torch.Generator().manual_seed(3)
     assert draw(make_copy(generator)) == draw(generator)
@@ -93,10 +122,23 @@ def test_torchs_own_generators_still_copy(make_copy):
 
 def test_a_keyed_generator_refuses_to_repeat_its_parent():
     generator = ft.secure_generator(KEY)
-    for use in (draw, *COPIES):
-        with pytest.raises(RuntimeError, match="came through a fork"):
+    for use in (draw, sent, *COPIES):
+        with pytest.raises(RuntimeError, match="came from another process"):
             in_a_fork(lambda use=use: use(generator))
+        with pytest.raises(RuntimeError, match="came from another process"):
+            use(sent(generator))
+    assert KEY not in bytes(ForkingPickler.dumps(generator))
+    assert draw(sent(generator).set_state(generator.get_state())) == draw(copy.copy(generator))
     assert in_a_fork(lambda: draw(ft.secure_generator(KEY))) == draw(generator)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_worker_draws_from_any_generator_but_a_keyed_one(method):
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        with pytest.raises(RuntimeError, match="came from another process"):
+            pool.apply(draw, [ft.secure_generator(KEY)])
+        assert pool.apply(draw, [ft.seeded_generator(7)]) == draw(ft.seeded_generator(7))
+        assert len(set(pool.map(draw, [ft.secure_generator()] * 4))) == 4
 
 
 def test_a_seeded_generator_continues_in_a_fork_after_threads_have_run(threads):
@@ -145,7 +187,7 @@ def test_an_edited_state_is_refused_or_restored_as_it_is(place, patch, size):
     state[place : place + len(patch)] = patch
     try:
         restored = ops.restore_generator(bytes(state[:size]))
-    except RuntimeError as error:
+    except ft.ArgumentError as error:
         assert "state" in str(error)  # noqa: PT017
     else:
         assert bytes(restored.get_state().tolist()) == state[:size]

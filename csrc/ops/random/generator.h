@@ -5,8 +5,11 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
+
 #include "kernels/draw.h"
 #include "ops/random/system_keys.h"
+#include "ops/storage.h"
 
 namespace falkor::ops {
 
@@ -16,7 +19,7 @@ struct GeneratorState {
 
   char header[8] = {'F', 'L', 'K', 'R', 9, 0, 1, 0};  // as in wire.py: kind 9, version 1
   Kind kind = kSystem;
-  uint64_t seed = 0;
+  uint64_t seed = 0;  // for kSystem, the tag by which a generator knows its own current state
   kernels::Call next{};
 
   static GeneratorState keyed(const void* key) {
@@ -39,6 +42,7 @@ struct GeneratorState {
     at::detail::check_rng_state(bytes);
     constexpr size_t kVersionAt = 6;
     TORCH_CHECK(!bytes.is_python_dispatch(), "a generator state must be a plain tensor");
+    TORCH_CHECK(!is_freed(bytes), kFreed);
     const auto* data = static_cast<const char*>(bytes.data());
     const GeneratorState blank;
     TORCH_CHECK(bytes.numel() >= 8 && std::memcmp(data, blank.header, kVersionAt) == 0,
@@ -61,10 +65,13 @@ static_assert(sizeof(GeneratorState) == 64);
 // torch holds `mutex_` around each of the overrides.
 class SecureGenerator final : public c10::GeneratorImpl {
  public:
-  explicit SecureGenerator(const GeneratorState& state)
+  static constexpr uint64_t kOtherProcess = UINT64_MAX;  // a fork depth that no process has
+
+  explicit SecureGenerator(const GeneratorState& state, uint64_t made_at_depth = fork_depth())
       : GeneratorImpl(at::kCPU, c10::DispatchKeySet(c10::DispatchKey::CustomRNGKeyId)),
         kind_(state.kind),
-        state_(state) {}
+        state_(state),
+        fork_depth_(made_at_depth) {}
 
   ~SecureGenerator() override { wipe(state_); }
 
@@ -79,6 +86,7 @@ class SecureGenerator final : public c10::GeneratorImpl {
   kernels::Call next_call() {
     kernels::Call call{};
     if (kind_ == GeneratorState::kSystem) {
+      if (tag_ != kNoTag) tag_ = kNoTag;  // read first, so that threads do not contend
       take_system_key(call.key);
       return call;
     }
@@ -122,6 +130,10 @@ class SecureGenerator final : public c10::GeneratorImpl {
     const GeneratorState state = GeneratorState::read(bytes);
     TORCH_CHECK(state.kind == kind_, "this is the state of a ", state.maker(), ", not of a ",
                 state_.maker(), "; restore it into one of its own kind");
+    TORCH_CHECK(kind_ != GeneratorState::kSystem || state.seed == current_tag(),
+                "secure_generator() takes a new key for every call, so it cannot return to an "
+                "earlier state or follow another generator; to share or resume a stream, such as a "
+                "shuffle, use secure_generator(key), or a torch.Generator if it is no secret");
     state_ = state;
     fork_depth_ = fork_depth();
   }
@@ -130,6 +142,7 @@ class SecureGenerator final : public c10::GeneratorImpl {
     check_not_inherited();
     // Not through the dispatcher, where a mode could hand back a tensor with no memory.
     const at::TensorBase bytes = at::detail::empty_cpu({sizeof state_}, at::kByte);
+    if (kind_ == GeneratorState::kSystem) state_.seed = current_tag();
     store(bytes.mutable_data_ptr(), state_);
     return bytes.getIntrusivePtr();
   }
@@ -138,6 +151,17 @@ class SecureGenerator final : public c10::GeneratorImpl {
   [[nodiscard]] GeneratorImpl* clone_impl() const override {
     check_not_inherited();
     return new SecureGenerator(state_);
+  }
+
+  // Random, and new after each draw and each fork, so no other generator or moment has the same.
+  uint64_t current_tag() const {
+    uint64_t tag = tag_;
+    if (tag == kNoTag || fork_depth_ != fork_depth()) {
+      fill_from_system(&tag, sizeof tag);
+      tag_ = tag;
+      fork_depth_ = fork_depth();
+    }
+    return tag;
   }
 
   void check_has_seed() const {
@@ -153,13 +177,17 @@ class SecureGenerator final : public c10::GeneratorImpl {
 
   void check_not_inherited() const {
     TORCH_CHECK(kind_ != GeneratorState::kKeyed || fork_depth_ == fork_depth(),
-                "this keyed generator came through a fork, and would repeat its parent's numbers; "
-                "give each process a key of its own, or use secure_generator() with no key");
+                "this keyed generator came from another process, and would repeat its numbers; "
+                "make one in each process with a key of its own, or use secure_generator() with no "
+                "key");
   }
 
+  static constexpr uint64_t kNoTag = 0;
+
   const GeneratorState::Kind kind_;
-  GeneratorState state_;
-  uint64_t fork_depth_ = fork_depth();
+  mutable GeneratorState state_;
+  mutable uint64_t fork_depth_;
+  mutable std::atomic<uint64_t> tag_{kNoTag};
 };
 
 }  // namespace falkor::ops

@@ -13,7 +13,15 @@ Generator system_generator() { return make({}); }
 
 Generator keyed_generator(const at::Tensor& key) {
   TORCH_CHECK(key.is_cpu() && key.is_contiguous() && key.nbytes() == aes::kKeyBytes, "not a key");
+  check_storage(key);
   return make(GeneratorState::keyed(key.const_data_ptr()));
+}
+
+// Stands for a keyed generator of another process. It has no key, and refuses to draw.
+Generator inherited_generator() {
+  GeneratorState state;
+  state.kind = GeneratorState::kKeyed;
+  return at::make_generator<SecureGenerator>(state, SecureGenerator::kOtherProcess);
 }
 
 Generator seeded_generator() { return make(GeneratorState::seeded(0)); }
@@ -38,6 +46,7 @@ void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 TORCH_LIBRARY_FRAGMENT(falkor, library) {
   library.def("system_generator", system_generator);
   library.def("keyed_generator", keyed_generator);
+  library.def("inherited_generator", inherited_generator);
   library.def("seeded_generator", seeded_generator);
   library.def("restored_generator", restored_generator);
 }

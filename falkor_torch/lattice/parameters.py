@@ -1,4 +1,4 @@
-"""Rings that keep 128 bits of security, by the Homomorphic Encryption Security Standard."""
+"""Rings that keep 128 bits of security, by the 2024 guidelines for homomorphic encryption."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,16 @@ from falkor_torch.lattice.primes import MOST_BITS, primes_below
 from falkor_torch.lattice.ring import Ring
 from falkor_torch.lattice.samplers import gaussian_bound
 
-DEVIATION = 3.2  # of the errors that the standard assumes
+DEVIATION = 3.2  # of the errors that the guidelines assume
 ERROR_BOUND = gaussian_bound(DEVIATION)
 
-# The most bits of Q at each degree, for ternary secrets and a classical attacker.
-SECURE_BITS = {4096: 109, 8192: 218, 16384: 438}
+# The most bits of Q at each degree, for ternary secrets and a classical attacker, from
+# "Security Guidelines for Implementing Homomorphic Encryption" (eprint.iacr.org/2024/463).
+SECURE_BITS = {4096: 106, 8192: 214, 16384: 430}
 
 
 def secure_ring(least: Callable[[int], int], last_primes: tuple[int, ...] = ()) -> Ring:
-    """Return the smallest ring within the standard's table whose modulus is large enough.
+    """Return the smallest ring within the guidelines' table whose modulus is large enough.
 
     Args:
         least: For a degree, what the product of the primes to be chosen must exceed.

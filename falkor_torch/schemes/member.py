@@ -26,6 +26,7 @@ class Member:
         round: Counts from 0.
         state: In a round, what this party's set-up returned.
         generator: For secret tensors. Every call takes a new key from the operating system.
+        trust: Keys that came from their owners. Seal to an unsigned key only if it is one of these.
     """
 
     id: PartyId
@@ -36,6 +37,7 @@ class Member:
     round: int = 0
     state: Any = field(default=None, repr=False)
     generator: torch.Generator = field(default_factory=ops.secure_generator, repr=False)
+    trust: frozenset[PublicIdentity] = field(default=frozenset(), repr=False)
 
     @staticmethod
     def secret(size: int = 32) -> bytes:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from benchmarks import consortium
-from falkor_torch import Identity
+from falkor_torch import Identity, PublicIdentity
 from falkor_torch.encoding.narrow import Digits
 from falkor_torch.errors import ArgumentError, EncodingError, IntegrityError, ProtocolError
 from falkor_torch.parties import run_together
@@ -100,6 +100,41 @@ def test_a_bad_round_is_refused_and_the_next_one_works(updates, error, message):
 def test_impossible_terms_are_refused(changes, message):
     with pytest.raises(ArgumentError, match=message):
         terms(**changes)
+
+
+def unsigned(public, sealing=None):
+    sealing = sealing or public
+    return PublicIdentity(public.signing_key, sealing.mlkem_key, sealing.x25519_key, None)
+
+
+@each_scheme
+def test_nothing_is_sealed_to_keys_that_were_swapped_under_a_true_id(name):
+    identities = [Identity.generate() for _ in range(3)]
+    true = [identity.public for identity in identities]
+    directory = [*true[:2], unsigned(true[2], sealing=Identity.generate().public)]
+    assert [entry.id for entry in directory] == [entry.id for entry in true]
+    for identity in identities[:2]:
+        for trust in ([], true):
+            with pytest.raises(ArgumentError, match="list it in trust="):
+                next(terms(name).join(identity, directory, trust=trust))
+
+
+def test_unsigned_keys_from_their_owners_set_up():
+    identities, averaging = [Identity.generate() for _ in range(3)], terms(rounds=1)
+    directory = [unsigned(identity.public) for identity in identities]
+    programs = [
+        averaging.join(each, directory, trust=set(directory) - {each.public}) for each in identities
+    ]
+    participants = run_together(dict(enumerate([*programs, averaging.serve(0)])))
+    programs = [participants[i].average(SMALL) for i in range(3)]
+    assert run_together(dict(enumerate([*programs, averaging.serve_round(0)])))[0].weight == 3
+
+
+def test_a_directory_lists_each_id_once():
+    me, other = Identity.generate(), Identity.generate().public
+    directory = [me.public, other, unsigned(other, sealing=me.public)]
+    with pytest.raises(ArgumentError, match="3 different clients"):
+        next(terms().join(me, directory, trust=directory))
 
 
 @each_scheme

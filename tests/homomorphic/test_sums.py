@@ -18,7 +18,7 @@ from falkor_torch.simulator import simulate
 from tests.homomorphic.rig import Rig, each_scheme, extreme_inputs
 from tests.lattice.integers import flint_product
 
-SECURE_BITS = {8192: 218, 16384: 438}
+SECURE_BITS = {8192: 214, 16384: 430}
 
 
 def check_rounds(rig):
@@ -94,9 +94,11 @@ def test_dhsa_sends_at_most_one_and_a_half_float32_models(clients):
 
 
 @each_scheme
-@pytest.mark.parametrize("clients", [2, 16, 1000, 30_000])
-@pytest.mark.parametrize(("length", "rounds"), [(1, 1), (2**20, 16), (2**28, 10**6)])
-def test_parameters_stay_within_the_standard(name, clients, length, rounds):
+@pytest.mark.parametrize("clients", [2, 10, 16, 64, 1000, 30_000])
+@pytest.mark.parametrize(
+    ("length", "rounds"), [(1, 1), (10**5, 10), (10**5, 1000), (2**20, 16), (2**28, 10**6)]
+)
+def test_parameters_stay_within_the_guidelines(name, clients, length, rounds):
     protocol = PROTOCOLS[name](Setting(np.int64(clients), length, rounds=np.int64(rounds)))
     ring = protocol.ring if name.startswith("mkhe") else protocol.bfv.ring
     assert ring.modulus < 2 ** SECURE_BITS[ring.degree]

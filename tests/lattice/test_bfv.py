@@ -43,12 +43,12 @@ def test_a_share_is_smudged_in_every_bit(parties, sums):
     assert 2 * parties * (max(map(abs, noise)) + 2**64) < ring.modulus // PRIME
 
 
-@pytest.mark.parametrize("bits", [50, 107, 108, 109, 123, 216, 217, 218, 247, 436])
-def test_a_ring_is_large_enough_and_within_the_standard(bits):
+@pytest.mark.parametrize("bits", [50, 104, 105, 106, 123, 212, 213, 214, 247, 428])
+def test_a_ring_is_large_enough_and_within_the_guidelines(bits):
     ring = secure_ring(lambda _: 2**bits)
-    assert 2**bits < ring.modulus < 2 ** {4096: 109, 8192: 218, 16384: 438}[ring.degree]
+    assert 2**bits < ring.modulus < 2 ** {4096: 106, 8192: 214, 16384: 430}[ring.degree]
 
 
 def test_a_modulus_past_the_table_is_refused():
-    with pytest.raises(ArgumentError, match="only 438 are secure"):
+    with pytest.raises(ArgumentError, match="only 430 are secure"):
         secure_ring(lambda _: 2**380, (PRIME,))

@@ -1,13 +1,13 @@
 """Weighted means of `state_dict`s, round after round on one set-up, as party programs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
 
 from falkor_torch import wire
-from falkor_torch.crypto import Identity, PublicIdentity
+from falkor_torch.crypto import Identity, PublicIdentity, checked_identities
 from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.encoding.lanes import LANE_BITS
 from falkor_torch.encoding.narrow import NarrowEncoding
@@ -78,7 +78,11 @@ class Averaging:
         self._terms = b"".join(terms.buffers)
 
     def join(
-        self, identity: Identity, directory: Sequence[PublicIdentity]
+        self,
+        identity: Identity,
+        directory: Sequence[PublicIdentity],
+        *,
+        trust: Iterable[PublicIdentity] = (),
     ) -> Program["Participant"]:
         """As a client, set up.
 
@@ -86,17 +90,20 @@ class Averaging:
             identity: This client's own.
             directory: Every client's public identity, in the order of the parties, from a source
                 that the server cannot sway.
+            trust: Keys that came from their own operators. Any other client's key in format
+                version 1, which has no signature, must be among them.
         """
         check_type("identity", identity, Identity)
-        for entry in directory:
-            check_type("an entry of the directory", entry, PublicIdentity)
-        clients = self.setting.clients
-        if not len(directory) == len(set(directory)) == clients or identity.public not in directory:
+        directory = checked_identities("directory", directory)
+        trusted = frozenset(checked_identities("trust", trust))
+        clients, ids = self.setting.clients, {entry.id for entry in directory}
+        if not len(directory) == len(ids) == clients or identity.public not in directory:
             raise ArgumentError(
                 f"the directory must have {clients:,} different clients, this one among them"
             )
         session = session_of(self._terms, directory)
-        me = Member(directory.index(identity.public), self.setting, identity, directory, session)
+        place = directory.index(identity.public)
+        me = Member(place, self.setting, identity, directory, session, trust=trusted)
         return Participant(self, me, (yield from self.protocol.set_up_client(me)))
 
     def serve(self, rounds: int | None = None) -> Program[None]:

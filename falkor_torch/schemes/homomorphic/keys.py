@@ -67,6 +67,7 @@ class Keys:
 
 def receive_group_key(me: Member) -> Program[bytes]:
     """Return the key that client 0 draws, seals to each client's identity, and signs."""
+    crypto.check_vouched(me.directory, me.trust | {me.identity.public})
     # Clients that disagree on what they add must not get as far as adding it.
     setting = me.setting
     context = me.label(f"{GROUP_KEY} {setting.clients} {setting.length} {setting.rounds}")

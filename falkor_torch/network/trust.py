@@ -3,6 +3,8 @@
 import functools
 import os
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from falkor_torch import crypto
 from falkor_torch.crypto import Identity, PublicIdentity, certificates
@@ -16,10 +18,20 @@ def serving_context(identity: Identity) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.num_tickets = 0  # no caller resumes
-    with open(os.memfd_create("tls"), "wb", buffering=0) as file:  # ssl reads keys only by path
-        file.write(certificates.new_tls_key(identity))
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    pem = certificates.new_tls_key(identity)
+    with _piped(pem) as certificate, _piped(pem) as key:  # each can be read only once
+        context.load_cert_chain(certificate, key)
     return context
+
+
+@contextmanager
+def _piped(data: bytes) -> Iterator[str]:
+    """Give up to a page of data a path, as ssl reads keys only by path, with nothing on a disk."""
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            pipe.write(data)
+        yield f"/proc/self/fd/{reading}"
 
 
 @functools.lru_cache(maxsize=256)

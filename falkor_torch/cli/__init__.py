@@ -7,12 +7,18 @@ from falkor_torch.cli.demo import demo
 from falkor_torch.cli.info import info
 from falkor_torch.cli.job import job
 from falkor_torch.cli.keys import keygen, show
+from falkor_torch.cli.repeats import refuse_repeats
 from falkor_torch.cli.serve import revoke, serve
 from falkor_torch.cli.simulate import simulate
 from falkor_torch.errors import FalkorError
 
 
 class _Program(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:  # as it is while a shell completes a word
+            refuse_repeats(self, ctx.info_name, args, ctx.parent)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)

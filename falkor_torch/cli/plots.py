@@ -82,8 +82,16 @@ def _draw(sweep: Sweep, rows: Sequence[Row], across: str) -> Figure:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
+    _add_legend(figure)
     return figure
+
+
+def _add_legend(figure: Figure) -> None:
+    """Show names as they are: matplotlib would hide `_name`, and read `$name$` as mathematics."""
+    lines = figure.axes[0].get_lines()
+    legend = figure.legend(lines, [""] * len(lines), loc="outside lower center", ncols=7)
+    for text, line in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=line.get_label(), parse_math=False, usetex=False)
 
 
 def _draw_line(

@@ -16,6 +16,7 @@ from falkor_torch.simulator import PROTOCOLS
 from falkor_torch.simulator.sweep import COLUMNS, OK, WRONG, Row, Sweep
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @click.command()
@@ -83,12 +84,15 @@ def _protocols_in(plugin: Path) -> dict[str, type[Protocol]]:
         isinstance(each, type) and issubclass(each, Protocol) for each in found.values()
     ):
         raise click.ClickException(f"{plugin} must define PROTOCOLS = {{'name': YourProtocol}}")
+    for name in found:
+        if not (isinstance(name, str) and name.isprintable()):
+            raise click.ClickException(f"{plugin}: name the protocol {name!r} with printable text")
     return found
 
 
 def _run(sweep: Sweep, table: Path) -> list[Row]:
     """Write each row as it comes, so that an interrupted sweep keeps what it has."""
-    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     varied = [name for name in sweep.varied if name != "protocol"]
     rows = []
@@ -100,9 +104,15 @@ def _run(sweep: Sweep, table: Path) -> list[Row]:
         writer.writeheader()
         runs = len(sweep.points()) * sweep.repeats
         for row in bar.track(sweep.run(), runs, description="Simulating"):
-            writer.writerow(row)
+            writer.writerow({column: _as_cell(value) for column, value in row.items()})
             rows.append(row)
             place = ", ".join([row["protocol"], *(f"{name} {row[name]}" for name in varied)])
             result = f"{row['seconds']:.3g} s" if row["outcome"] == OK else row["outcome"]
             console.print(f"[{len(rows)}/{runs}] {place}: {result}")
     return rows
+
+
+def _as_cell(value: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value

@@ -3,6 +3,7 @@
 import csv
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from falkor_torch.errors import ArgumentError
@@ -17,10 +18,10 @@ def read_latencies(path: str | os.PathLike[str], column: str = DEFAULT_COLUMN) -
     Cells may be parted by commas, semicolons or tabs. Lines above the header are skipped.
     """
     try:
-        lines = Path(path).read_text("utf-8-sig").split("\n")
+        with Path(path).open(encoding="utf-8-sig") as file:
+            lines = file.readlines()
         header, delimiter, names = _find_header(lines, column)
-        reader = csv.reader(lines[header:], delimiter=delimiter, skipinitialspace=True)
-        rows = [(header + reader.line_num, row) for row in reader if "".join(row).strip()]
+        rows = _rows_below(header, lines, delimiter)
         latencies = [_round_trip(row, names, column, line) / 2000 for line, row in rows]
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
@@ -43,6 +44,22 @@ def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]]:
             if _plain(column) in names:
                 return number, delimiter, names
     raise ArgumentError(f"no header has the column {column!r}; name the one with round trips in ms")
+
+
+def _rows_below(header: int, lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row that is not blank, with the number of its first line."""
+    reader = csv.reader(lines[header:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = header + 1
+    try:
+        for row in reader:
+            if "".join(row).strip():
+                yield line, row
+            line = header + reader.line_num + 1
+    except csv.Error as error:
+        raise ArgumentError(
+            f"line {line} is not valid CSV ({error}); end a quoted cell with a quote, and double "
+            "any quote inside it"
+        ) from None
 
 
 def _round_trip(row: list[str], names: list[str], column: str, line: int) -> float:

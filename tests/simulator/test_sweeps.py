@@ -9,6 +9,7 @@ import runpy
 
 import pytest
 from click.testing import CliRunner
+from matplotlib.figure import Figure
 
 from falkor_torch.cli.simulate import simulate
 from falkor_torch.errors import ArgumentError
@@ -84,6 +85,24 @@ PROTOCOLS = {"halves": Halves}
     )
     assert (done.exit_code, "a run gave a wrong sum" in done.stderr) == (1, True)
     assert "must define PROTOCOLS" in command("sweep.yaml", "--plugin", write("", "p.py")).stderr
+
+
+def test_a_plugins_names_stay_text(write, monkeypatch):
+    names = ["=1+1", "+a", "-a", "@a", r"$\unknown$", "_hidden", "[/bold] :smile:"]
+    plugin = "from falkor_torch.schemes.plain import Plain\nPROTOCOLS = dict.fromkeys({}, Plain)"
+    sweep = write(json.dumps({"protocol": names, "clients": 3, "length": 4}))
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda f, *a, **k: figures.append(f) or save(f, *a, **k))
+    done = command(sweep, "--json", "--plugin", write(plugin.format(names), "p.py"))
+    with open("results/sweep.csv") as file:
+        cells = [row["protocol"] for row in csv.DictReader(file)]
+    assert cells == ["'=1+1", "'+a", "'-a", "'@a", *names[4:]]
+    assert [row["protocol"] for row in json.loads(done.stdout.splitlines()[-1])] == names
+    assert re.findall(r"\[\d/7\] (.*): ", done.stderr) == names
+    assert [text.get_text() for text in figures[0].legends[0].get_texts()] == names
+    for name in (3, "\x1b[2J", "a\nb"):
+        refused = command(sweep, "--plugin", write(plugin.format([name]), "p.py"))
+        assert "with printable text" in refused.stderr
 
 
 def test_parties_that_disagree_are_a_wrong_sum_and_the_sweep_goes_on():
@@ -167,6 +186,7 @@ def test_a_mistake_is_named(write, text, message):
     [
         "city,rtt_ms\nOslo,20\nLima,300.0\n",
         '\ufeffPings\r\n\r\nRTT_ms ; city\r\n20;"Oslo; N"\r\n;\r\n 3e2;Lima',
+        'city,rtt_ms\n"Oslo,\n""N""","20"\nLima,300\n',
         "city\trtt_ms\rOslo\t20\rLima\t300\t\r",
     ],
 )
@@ -183,6 +203,9 @@ def test_a_table_of_round_trips_gives_one_way_seconds(write, text):
         ("a;rtt_ms\n1;12,5", "line 2: rtt_ms is '12,5'"),
         ("rtt_ms\n-1", "line 2"),
         ("city,rtt_ms\nOslo,1\nTotal,1", "line 3 looks like a summary"),
+        ('rtt_ms,note\n1,a\n\n2,"slow\n3,b\n', "line 4 is not valid CSV"),
+        ('rtt_ms,note\n1,"slow\n2,a\n3,"fast"', "line 2 is not valid CSV"),
+        ('rtt_ms\n"1\n2"', "line 2: rtt_ms is"),
         ("rtt_ms,rtt_ms\n1,2", "twice"),
         ("rtt_ms\n1".encode("utf-16"), "UTF-8"),
     ],

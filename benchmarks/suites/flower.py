@@ -85,9 +85,9 @@ def _message_round(
 ) -> tuple[Nodes, Callable[[], object]]:
     """Prepare a first round, so the time includes finding the helpers and enrolling."""
     mods: list[Mod] = [falkor_mod] if encoding else []
-    app = ClientApp()
+    app = ClientApp(mods=mods)
 
-    @app.train(mods=mods)
+    @app.train()
     def train(message: Message, context: Context) -> Message:
         metrics = MetricRecord({"num-examples": WEIGHT})
         return Message(
@@ -95,6 +95,9 @@ def _message_round(
         )
 
     clients, helpers = node_configs(folder, CLIENTS, SERVERS - 1)
+    if encoding and encoding.lanes:
+        for config in clients:
+            config.update({"falkor-bound": encoding.lanes.bound, "falkor-max-weight": WEIGHT})
     grid = Nodes(app, clients + helpers if encoding else clients)
     strategy: Strategy = FedAvg(fraction_evaluate=0)
     if encoding:

@@ -21,7 +21,7 @@ from typing import Any
 
 import click
 import torch
-from blobs.task import load_data, new_model
+from blobs.task import accuracy, load_data, new_model
 
 import falkor_torch as ft
 
@@ -164,13 +164,15 @@ def main(quick: bool, as_json: bool) -> None:
     error = max(
         float((secure["model"][name] - t).abs().max()) for name, t in plain["model"].items()
     )
-    model, (points, labels) = new_model().eval(), load_data(99)
+    model = new_model()
     model.load_state_dict(secure["model"])
-    accuracy = float((model(points).argmax(1) == labels).float().mean())
-    print(f"Accuracy {accuracy:.1%}; the two models differ by at most {error:.2g}")
+    held_out = accuracy(model, *load_data(99))
+    print(f"Accuracy {held_out:.1%}; the two models differ by at most {error:.2g}")
     if as_json:
-        losses = {"losses": secure["losses"], "plain_losses": plain["losses"]}
-        print(json.dumps({"max_error": error, "accuracy": accuracy, **losses}))
+        figures = {"max_error": error, "accuracy": held_out}
+        for name in ("losses", "accuracies"):
+            figures |= {name: secure[name], f"plain_{name}": plain[name]}
+        print(json.dumps(figures))
 
 
 if __name__ == "__main__":

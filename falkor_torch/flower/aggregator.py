@@ -7,10 +7,10 @@ from flwr.serverapp import Grid
 
 from falkor_torch.aggregation import Enrolment, Funnel, Job, Result, Server, Upload, reconstruct
 from falkor_torch.crypto import Identity
-from falkor_torch.encoding import Encoding, Layout
+from falkor_torch.encoding import Encoding, Layout, StateDict
 from falkor_torch.errors import ProtocolError
-from falkor_torch.flower import binding, messages
-from falkor_torch.flower.helpers import Helpers
+from falkor_torch.flower import arrays, binding, messages, metrics
+from falkor_torch.flower.helpers import SAMPLE_MORE, Helpers
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 
@@ -18,8 +18,8 @@ from falkor_torch.flower.messages import Step
 class Aggregator:
     """Runs the rounds of one job, for training or for evaluation.
 
-    The job has room for just the clients that were sampled, which leaves the most for values and
-    weights. A round that does not fit it starts another.
+    The job has room for just the clients that were sampled, so that the compact encoding is at its
+    finest. A round that does not fit it starts another.
     """
 
     def __init__(self, helpers: Helpers, min_clients: int, encoding: Encoding) -> None:
@@ -29,10 +29,16 @@ class Aggregator:
         self._server: Server | None = None
 
     def open(
-        self, number: int, layout: Layout, instructions: list[Message], weight_key: str
+        self, number: int, template: StateDict, instructions: list[Message], weight_key: str
     ) -> "OpenRound":
         """Add the job and the round to the inner strategy's messages."""
-        server = self._server_for(layout, max(len(instructions), self._min_clients))
+        if len(instructions) < self._min_clients:  # said before anyone trains in vain
+            raise ProtocolError(
+                f"only {len(instructions):,} clients were sampled, and min_clients is "
+                f"{self._min_clients:,}; {SAMPLE_MORE}"
+            )
+        self._helpers.check_enough(len(instructions))
+        server = self._server_for(_layout_of(template), len(instructions))
         own_config = binding.differing_names(instructions)
         request = messages.content(
             step=Step.UPLOAD,
@@ -65,6 +71,11 @@ class Aggregator:
         return self._server
 
 
+def _layout_of(template: StateDict) -> Layout:
+    sent = {name: tensor.to(arrays.widened(tensor.dtype)) for name, tensor in template.items()}
+    return Layout.of(metrics.placeholder() | sent)
+
+
 class OpenRound:
     """One vector of memory, however many clients reply."""
 
@@ -88,8 +99,8 @@ class OpenRound:
                 self._last_fault = f". Last, {fault}"
             del reply  # before the next is pulled
 
-    def finish(self, grid: Grid) -> Result:
-        """Collect the shares, and unmask the sum."""
+    def finish(self, grid: Grid) -> tuple[Result, metrics.Metrics]:
+        """Collect the shares, and unmask the mean and the metrics."""
         total = self._funnel.close()
         if len(total.cohort) < self.job.min_clients:
             raise ProtocolError(
@@ -98,10 +109,22 @@ class OpenRound:
             )
         mailbox = self._helpers.ask(grid, self.job, total.cohort, self._enrolments)
         own = self._server.share(total.cohort)  # while the helpers compute theirs
-        return reconstruct(self.job, total, [own, *self._helpers.shares(mailbox)])
+        shares = [own, *self._helpers.shares(mailbox)]
+        result = reconstruct(self.job, total, shares)
+        del result.mean[metrics.KEY]
+        figures = metrics.unpack(metrics.sum_of([total, *shares]), result.clients, result.weight)
+        if figures is None:
+            logger.warning(
+                "Falkor: the clients' metrics differ in names or lengths, so they have no mean; "
+                "have each send the same, with NaN for what it lacks"
+            )
+        return result, figures or {}
 
     def _add(self, reply: Message) -> None:
         upload, sealed = messages.vector(reply, Upload), messages.field(reply, "enrolments", list)
+        if upload.abstains:
+            self._last_fault = f". Last, {messages.sender(reply)} abstained, with a weight of 0"
+            return
         enrolments = [Enrolment.from_bytes(each) for each in sealed if isinstance(each, bytes)]
         expected = [(upload.client, server.id) for server in self.job.servers]
         if [(each.client, each.server) for each in enrolments] != expected:

@@ -8,8 +8,8 @@ import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
-from falkor_torch.encoding import StateDict
-from falkor_torch.errors import EncodingError
+from falkor_torch.encoding import Layout, StateDict
+from falkor_torch.errors import EncodingError, ProtocolError
 
 # numpy has no such type. Flower stores that of ml_dtypes under this name, as opaque pairs of bytes.
 _BFLOAT16 = "bfloat16"
@@ -58,6 +58,38 @@ def template_of(record: ArrayRecord) -> dict[str, Tensor]:
             raise EncodingError(f"{name!r} has dtype {array.dtype}, which cannot be averaged")
         template[name] = torch.empty(array.shape, dtype=dtype, device="meta")
     return template
+
+
+def is_float(dtype: torch.dtype) -> bool:
+    """Tell whether a dtype is real or complex floating point."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which clients send. A narrow float's range would be a limit on values."""
+    if not is_float(dtype) or dtype.to_real().itemsize >= torch.float32.itemsize:
+        return dtype
+    return torch.complex64 if dtype.is_complex else torch.float32
+
+
+def tensors_for(layout: Layout, record: ArrayRecord) -> dict[str, Tensor]:
+    """Return a record's arrays, with the floats as the job has them."""
+    tensors = {name: view(name, array) for name, array in record.items()}
+    for name, _, dtype in layout.entries:  # numpy code widens its floats at the least excuse
+        if name in tensors and torch.can_cast(tensors[name].dtype, dtype) and is_float(dtype):
+            tensors[name] = tensors[name].to(dtype)
+    return tensors
+
+
+def narrowed(mean: StateDict, template: StateDict) -> dict[str, Tensor]:
+    """Return a mean in the model's own dtypes."""
+    tensors = {name: tensor.to(template[name].dtype) for name, tensor in mean.items()}
+    for name, tensor in tensors.items():
+        if tensor is not mean[name] and not tensor.isfinite().all():
+            raise ProtocolError(
+                f"the mean of {name!r} is beyond {tensor.dtype}; give initial_arrays as float32"
+            )
+    return tensors
 
 
 def for_numpy(record: ArrayRecord) -> ArrayRecord:

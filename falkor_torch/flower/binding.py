@@ -6,49 +6,58 @@ the mean.
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
-from flwr.app import ConfigRecord, Message, RecordDict, UserConfig
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 
 from falkor_torch.flower import messages
 
 
 def round_context(instruction: Message, run_digest: bytes, own_config: Collection[str]) -> bytes:
-    """Hash an instruction, less the values that each client is given for itself."""
-    digest = hashlib.sha256(b"falkor/v1/flower-round" + run_digest)
+    """Hash an instruction in its own order, less what each client is given for itself."""
+    digest = hashlib.sha256(b"falkor/v2/flower-round")
 
     def add(data: bytes, *facts: object) -> None:
         digest.update(json.dumps([*facts, len(data)]).encode())
         digest.update(data)
 
-    add(b"", instruction.metadata.message_type, instruction.metadata.group_id)
-    for (key, name), value in _settings(instruction.content).items():
-        if key == messages.RECORD or name not in own_config:
-            add(value, key, name)
-    for key, record in sorted(instruction.content.array_records.items()):
-        for name, array in record.items():  # whose order matters to to_numpy_ndarrays
-            add(array.data, key, name, array.dtype, array.shape, array.stype)
+    sent = instruction.metadata
+    add(run_digest, sent.run_id, sent.src_node_id, sent.reply_to_message_id)
+    add(b"", sent.message_type, sent.group_id, float(sent.ttl))
+    for key, record in instruction.content.items():
+        add(b"", key, isinstance(record, ArrayRecord), isinstance(record, MetricRecord))
+        if isinstance(record, ArrayRecord):
+            for name, array in record.items():
+                add(array.data, name, array.dtype, array.shape, array.stype)
+        else:
+            for name, value in _serialised(record).items():
+                if key == messages.RECORD or name not in own_config:
+                    add(value, name)
     return digest.digest()
 
 
-def run_digest(run_config: UserConfig) -> bytes:
-    """Hash a `context.run_config`, which the SuperLink gives to each node apart."""
-    return hashlib.sha256(json.dumps(run_config, sort_keys=True).encode()).digest()
+def run_digest(context: Context) -> bytes:
+    """Hash what the SuperLink tells each node apart. The series decides its `context.state`."""
+    facts = [context.run_id, context.series_id, context.run_config]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
 
 def differing_names(instructions: Sequence[Message]) -> list[str]:
     """Return the config keys whose values are not the same for every client."""
     contents = {id(each.content): each.content for each in instructions}  # most often, one
     settings = map(_settings, contents.values())
-    first = next(settings).items()
-    return sorted({name for other in settings for (_, name), _ in first ^ other.items()})
+    first = next(settings)
+    return sorted({name for other in settings for _, name, _ in first ^ other})
 
 
-def _settings(content: RecordDict) -> dict[tuple[str, str], bytes]:
-    records: dict[str, Mapping[str, Any]] = {**content.config_records, **content.metric_records}
+def _settings(content: RecordDict) -> set[tuple[str, str, bytes]]:
     return {
-        (key, name): ConfigRecord({name: record[name]}).deflate()
-        for key, record in sorted(records.items())
-        for name in sorted(record)
+        (key, name, value)
+        for key, record in content.items()
+        if not isinstance(record, ArrayRecord)
+        for name, value in _serialised(record).items()
     }
+
+
+def _serialised(record: ConfigRecord | MetricRecord) -> dict[str, bytes]:
+    return {name: ConfigRecord({name: value}).deflate() for name, value in record.items()}

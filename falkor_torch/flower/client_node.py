@@ -1,17 +1,17 @@
 """What a SuperNode answers when it holds private data."""
 
-from flwr.app import ArrayRecord, Context, Message, RecordDict
-from flwr.clientapp.typing import ClientAppCallable
-from torch import Tensor
+import copy
+from collections.abc import Callable
 
-from falkor_torch.aggregation import Client, Job
-from falkor_torch.errors import EncodingError, ProtocolError, checked_integer
-from falkor_torch.flower import arrays, binding, messages, metrics
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from falkor_torch.aggregation import Client, Job, Round, Upload
+from falkor_torch.errors import ProtocolError
+from falkor_torch.flower import binding, messages, metrics, replies
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 from falkor_torch.flower.node_config import ClientConfig
-
-_LARGEST_SUM = 2**62 - 1
 
 
 def answer(
@@ -23,62 +23,65 @@ def answer(
         return messages.content(helper=b"")
     if step != Step.UPLOAD:
         raise ProtocolError("this node is a client and not a helper")
-    job = Job.from_bytes(messages.field(message, "job", bytes))
+    job = messages.job(message)
+    own_config = messages.field(message, "own_config", list)
+    _check_request(job, messages.field(message, "weight_key", str), own_config, config)
+    told = binding.round_context(message, binding.run_digest(context), own_config)
+    round_ = job.round(messages.field(message, "round", int), told)
+    client = Client(job, config.identity, trust=config.helpers)
+
+    def run_app() -> Message:
+        return call_app(_for_the_app(message), context)
+
+    upload = _plain_upload(client, round_, run_app, config)
+    enrolments = [enrolment.to_bytes() for enrolment in client.enrolments()]
+    return messages.content_with(upload, enrolments=enrolments)
+
+
+def _check_request(job: Job, weight_key: str, own_config: list[str], config: ClientConfig) -> None:
+    """Refuse what could single this client out. None of this depends on its data."""
     if missing := [helper for helper in config.helpers if helper not in job.servers]:
         raise ProtocolError(
-            f"the job's servers lack the helper {missing[0].id.hex()}, which this client pins; "
+            f"the job's servers lack the helper {missing[0].label}, which this client pins; "
             "connect it, and count it in FalkorStrategy(helpers=)"
         )
     # A metric that is 0 for all other clients would make the mean this one's update.
-    if (weight_key := messages.field(message, "weight_key", str)) != config.weight_key:
+    if weight_key != config.weight_key:
         raise ProtocolError(
             f"the strategy's weighted_by_key is {weight_key!r}, but this client's "
             f"falkor-weight-key is {config.weight_key!r}; make them the same"
         )
-    own_config = messages.field(message, "own_config", list)
     if unasked := [name for name in own_config if name not in config.own_config]:
         raise ProtocolError(
             f"the config's {unasked[0]!r} differs between clients, which could single one out; "
             "send all the same, or list it in each client's falkor-own-config"
         )
-    told = binding.round_context(message, binding.run_digest(context.run_config), own_config)
-    round_ = job.round(messages.field(message, "round", int), told)
-    client = Client(job, config.identity)
-    message.content = RecordDict({k: v for k, v in message.content.items() if k != messages.RECORD})
+    config.limits.check_job(job)
+
+
+def _for_the_app(message: Message) -> Message:
+    """Return a copy without our record, which the app may change as it likes."""
+    instruction = copy.copy(message)
+    instruction.content = RecordDict(
+        {key: record.copy() for key, record in message.content.items() if key != messages.RECORD}
+    )
+    return instruction
+
+
+def _plain_upload(
+    client: Client, round_: Round, run_app: Callable[[], Message], config: ClientConfig
+) -> Upload:
+    limits = config.limits
     try:
-        upload = client.mask(round_, *_update(call_app(message, context), job, weight_key))
-    except Exception as error:  # whose text Flower would send, and which may quote private values
+        reply = run_app()
+        figures, weight = replies.metrics_of(reply, config.weight_key)
+        if weight == 0:
+            return client.mask(round_, {}, 0)
+        update = replies.update_of(reply, client.job.layout)
+        limits.check_values(update, weight)
+        upload = client.mask(round_, update | metrics.placeholder(), weight)
+        metrics.add_to(upload, metrics.pack(figures, weight, limits.largest_integer(weight)))
+    except Exception as error:  # whose very type may tell of the data
         logger.exception("Falkor: no update was sent: %s", error)
-        raise ProtocolError(
-            f"its update failed with {type(error).__name__}; the cause is in that node's own log"
-        ) from None
-    enrolments = [enrolment.to_bytes() for enrolment in client.enrolments()]
-    return messages.content_with(upload, enrolments=enrolments)
-
-
-def _update(reply: Message, job: Job, weight_key: str) -> tuple[dict[str, Tensor], int]:
-    if reply.has_error():
-        raise ProtocolError(f"the app replied with an error: {reply.error.reason}")
-    content, needs_arrays = reply.content, len(job.layout.entries) > 1
-    if len(content.metric_records) != 1 or (needs_arrays and len(content.array_records) != 1):
-        raise EncodingError("a reply needs one MetricRecord and, from training, one ArrayRecord")
-    (figures,) = map(dict, content.metric_records.values())
-    weight = figures.pop(weight_key, None)
-    if not isinstance(weight, int | float) or weight % 1 != 0:
-        raise EncodingError(f"the reply's metric {weight_key!r} must be a whole number: {weight}")
-    weight = checked_integer(weight_key, int(weight), 0, _LARGEST_SUM, EncodingError)
-
-    record = next(iter(content.array_records.values())) if needs_arrays else ArrayRecord()
-    update = {name: arrays.view(name, array) for name, array in record.items()}
-    for name, _, dtype in job.layout.entries:  # numpy code widens its floats at the least excuse
-        if name in update and dtype.is_floating_point and not update[name].is_complex():
-            update[name] = update[name].to(dtype)
-    largest_word = _LARGEST_SUM // job.max_clients // max(weight, 1)
-    update[metrics.KEY], left_out = metrics.pack(figures, largest_word)
-    if left_out:
-        logger.warning(
-            "Falkor: the metrics %s are left out, as there is room for %d values and %d bytes of "
-            "names",
-            *(left_out, metrics.MAX_VALUES, metrics.MAX_NAME_BYTES),
-        )
-    return update, weight
+        raise ProtocolError("its update failed; the cause is in that node's own log") from None
+    return upload

@@ -2,7 +2,7 @@
 
 from flwr.app import Context, Message, RecordDict
 
-from falkor_torch.aggregation import Cohort, Enrolment, Job, Server
+from falkor_torch.aggregation import Cohort, Enrolment, Server
 from falkor_torch.errors import ProtocolError
 from falkor_torch.flower import binding, messages
 from falkor_torch.flower.messages import Step
@@ -16,13 +16,14 @@ def answer(message: Message, context: Context, config: HelperConfig) -> RecordDi
         return messages.content(
             helper=config.identity.public.to_bytes(),
             roster=config.roster.packed,
-            run_digest=binding.run_digest(context.run_config),
+            run_digest=binding.run_digest(context),
+            min_clients=config.min_clients,
         )
     if step != Step.SHARE:
         raise ProtocolError(
             "this node is a helper and does not train; check FalkorStrategy(helpers=)"
         )
-    job = Job.from_bytes(messages.field(message, "job", bytes))
+    job = messages.job(message)
     cohort = Cohort.from_bytes(messages.field(message, "cohort", bytes))
     if len(cohort) < config.min_clients:
         raise ProtocolError(

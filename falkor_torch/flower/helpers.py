@@ -15,6 +15,7 @@ from falkor_torch.flower.grid import Mailbox, polls
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 
+SAMPLE_MORE = "raise the inner strategy's min_train_nodes and min_evaluate_nodes to that"
 _INTRODUCTIONS_A_PULL = 1000
 
 
@@ -22,6 +23,7 @@ _INTRODUCTIONS_A_PULL = 1000
 class _Helper:
     node: int
     roster: ClientSet
+    min_clients: int
 
     def __str__(self) -> str:
         return f"the helper on node {self.node}"
@@ -73,6 +75,15 @@ class Helpers:
             f"{self._timeout:g} s; start each with its falkor-roster in --node-config{fault}"
         )
 
+    def check_enough(self, clients: int) -> None:
+        """Refuse a round that is too small for a helper."""
+        for helper in self._found.values():
+            if clients < helper.min_clients:
+                raise ProtocolError(
+                    f"only {clients:,} clients were sampled, and the falkor-min-clients of "
+                    f"{helper} is {helper.min_clients:,}; {SAMPLE_MORE}"
+                )
+
     def check_admitted(self, client: bytes) -> None:
         """Refuse a client for which a helper would refuse the whole cohort."""
         for helper in self._found.values():
@@ -118,7 +129,8 @@ class Helpers:
         try:
             if public := messages.field(reply, "helper", bytes):
                 self.run_digest = messages.field(reply, "run_digest", bytes)
-                self._found[PublicIdentity.from_bytes(public)] = _Helper(node, _roster(reply))
+                helper = _Helper(node, _roster(reply), messages.field(reply, "min_clients", int))
+                self._found[PublicIdentity.from_bytes(public)] = helper
                 self.nodes.add(node)
             else:
                 self.note_client(node)
@@ -129,7 +141,7 @@ class Helpers:
 
 
 def _query(node: int, content: RecordDict) -> Message:
-    # Of the type that reaches the mod, so that an app needs no handler of its own.
+    # The mod answers it, so an app needs no handler of its own.
     return Message(content, node, MessageType.TRAIN)
 
 

@@ -4,12 +4,14 @@ from collections.abc import Collection
 
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, Strategy
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ArgumentError
 from falkor_torch.flower import arrays
 
 _MEAN_ONLY = (Strategy, FedAvg, FedAvgM, FedAdam, FedYogi, FedAdagrad)
+_METRICS_FUNCTIONS = ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -24,19 +26,26 @@ def check_strategy(strategy: object, mean_only: bool) -> None:
         raise ArgumentError(
             f"{name} has its own start(), which would not run; subclass FalkorStrategy instead"
         )
-    for parent in type(strategy).__mro__:
-        if parent in _MEAN_ONLY or "aggregate_train" not in vars(parent):
-            continue
-        if parent.__module__.startswith("flwr."):
-            raise ArgumentError(
-                f"{name} needs each client's own update, which secure aggregation hides; use "
-                "FedAvg, FedProx, FedAvgM, FedAdam, FedYogi or FedAdagrad"
-            )
-        if not mean_only:
-            raise ArgumentError(
-                f"{name} has its own aggregate_train, which would get one reply with the weighted "
-                "mean in place of each client's; if that is all it needs, pass mean_only=True"
-            )
+    own = []
+    for method in ("aggregate_train", "aggregate_evaluate"):
+        for parent in type(strategy).__mro__:
+            if parent in _MEAN_ONLY or method not in vars(parent):
+                continue
+            if parent.__module__.startswith("flwr."):
+                raise ArgumentError(
+                    f"{name} needs each client's own update, which secure aggregation hides; use "
+                    "FedAvg, FedProx, FedAvgM, FedAdam, FedYogi or FedAdagrad"
+                )
+            own.append(method)
+    for key in _METRICS_FUNCTIONS:
+        if getattr(strategy, key, None) not in (None, aggregate_metricrecords):
+            own.append(key)
+    if own and not mean_only:
+        raise ArgumentError(
+            f"{name} has its own {own[0]}, which would get one reply with the weighted mean in "
+            "place of each client's, so that a sum or a maximum in it would be a mean; remove it, "
+            "or if the mean and the total weight are all that it needs, pass mean_only=True"
+        )
 
 
 def settle(
@@ -52,8 +61,7 @@ def settle(
             settled[name] = array
             continue
         dtype = mean[name].dtype
-        is_integer = not (dtype.is_floating_point or dtype.is_complex)
-        if is_integer or name in buffers or name.endswith(_STATISTICS):
+        if not arrays.is_float(dtype) or name in buffers or name.endswith(_STATISTICS):
             settled[name] = as_record[name]
         elif array.dtype != as_record[name].dtype:
             settled[name] = arrays.to_array(arrays.view(name, array).to(dtype))

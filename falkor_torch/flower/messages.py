@@ -9,13 +9,13 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 
-from falkor_torch.aggregation import Share, Upload
+from falkor_torch.aggregation import Job, Share, Upload
 from falkor_torch.errors import ProtocolError
 
 T = TypeVar("T")
 Vector = TypeVar("Vector", Upload, Share)
 
-VERSION = 1
+VERSION = 2
 RECORD = "falkor"
 _WORDS = "falkor.words"
 _PIECE_WORDS = 2**19  # Flower copies each array several times, and a small one stays in the cache
@@ -52,11 +52,6 @@ def is_falkor(message: Message) -> bool:
     return message.has_content() and RECORD in message.content.config_records
 
 
-def has_vector(message: Message) -> bool:
-    """Tell whether a message was made by `content_with`."""
-    return message.has_content() and _WORDS in message.content
-
-
 def sender(reply: Message) -> str:
     """Name the node that replied. For one that is lost, the SuperLink replies in its own name."""
     node = reply.metadata.src_node_id
@@ -68,13 +63,21 @@ def field(message: Message, name: str, kind: type[T]) -> T:
     if message.has_error():
         raise ProtocolError(message.error.reason or f"Flower's error {message.error.code}")
     if not is_falkor(message):
-        raise ProtocolError("its reply is not masked; use @app.train(mods=[falkor_mod])")
+        raise ProtocolError("its reply is not masked; use ClientApp(mods=[falkor_mod])")
     record = message.content.config_records[RECORD]
     if record.get("version") != VERSION:
         raise ProtocolError("the other side has another version of falkor_torch; install the same")
     if not isinstance(value := record.get(name), kind):
         raise ProtocolError(f"the message is malformed: its {name!r} is no {kind.__name__}")
     return value
+
+
+def job(message: Message) -> Job:
+    """Return the job of a request."""
+    found = Job.from_bytes(field(message, "job", bytes))
+    if found.version == 1:
+        raise ProtocolError("the job is in an old format; upgrade the ServerApp's falkor_torch")
+    return found
 
 
 def vector(message: Message, kind: type[Vector]) -> Vector:

@@ -1,40 +1,95 @@
-"""A client's metrics as one more tensor of its update, so that only their mean is revealed.
+"""A client's metrics as words of its upload, whose sum shows their means or nothing.
 
-The job cannot know their names, so those are in the tensor too: the mean of equal names is the
-names. It holds integers, which every encoding sends exactly.
+The job cannot know their names, so those are among the words. All is sealed under the names' hash,
+so a metric that only some clients have cannot be read off the sum.
+
+The words take the whole ring and must not be multiplied by the weight. So the job's first entry is
+sent as zeros, and they are added to its masks.
 """
 
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from falkor_torch import ops
+from falkor_torch.aggregation import MaskedSum, Share, Upload
+from falkor_torch.encoding.layout import Entry
+from falkor_torch.flower import agreement
+from falkor_torch.flower.agreement import Words
+from falkor_torch.flower.log import logger
 
 Metrics: TypeAlias = Mapping[str, int | float | list[int] | list[float]]
 _Lengths: TypeAlias = dict[str, int | None]  # None for a single number
 
-KEY = "falkor.metrics"
 MAX_VALUES = 256
 MAX_NAME_BYTES = 1024
 _ONE = 2**24
-_BYTE = 2**16  # so that other names show in the mean, even from a client of little weight
-_CHECK_BYTES = 8
-_PARTS = [MAX_NAME_BYTES + _CHECK_BYTES, MAX_VALUES, MAX_VALUES]  # names, values, misfits
+_NAME_WORD = np.dtype("<u4")  # leaves room for any number of clients
+_NAME_WORDS = MAX_NAME_BYTES // _NAME_WORD.itemsize
+_WORDS = agreement.sealed_length(_NAME_WORDS + 2 * MAX_VALUES)  # names, values and misfits
+
+KEY = "falkor.metrics"
+ENTRY = Entry(KEY, (_WORDS,), torch.int64)
 
 
-def template() -> Tensor:
-    """Return a tensor of the shape and dtype that `pack` gives."""
-    return torch.empty(sum(_PARTS), dtype=torch.int64, device="meta")
+def placeholder() -> dict[str, Tensor]:
+    """Return what an update holds in their place."""
+    return {KEY: torch.zeros(ENTRY.shape, dtype=ENTRY.dtype, device="cpu")}
 
 
-def pack(metrics: Metrics, largest_word: int) -> tuple[Tensor, list[str]]:
-    """Return the tensor, and the names of the metrics for which it has no room.
+def pack(metrics: Metrics, weight: int, largest_integer: int) -> Words:
+    """Return a client's words.
 
-    A value that cannot be summed is marked, so that it costs its own mean and not the update.
+    A value that cannot be summed becomes two random words. They hide the other clients' sum, and
+    tell only that there is no mean.
     """
+    lengths, values = _flattened(metrics)
+    sums, misfits = np.zeros((2, MAX_VALUES), np.int64)
+    for place, value in enumerate(values):
+        if abs(value) * _ONE <= largest_integer:
+            sums[place] = round(value * _ONE) * weight
+        else:
+            sums[place], misfits[place] = agreement.random_words(2)
+    text = _text(lengths).ljust(MAX_NAME_BYTES)
+    words = np.concatenate([np.frombuffer(text, _NAME_WORD), sums, misfits])
+    return agreement.seal(words, hashlib.sha256(text).digest()[: agreement.KEY_BYTES])
+
+
+def unpack(total: Words, clients: int, weight: int) -> Metrics | None:
+    """Return the mean of each metric, or None if the clients' names or lengths differ."""
+    if (words := agreement.open_sum(total)) is None:
+        return None
+    names, sums, misfits = np.split(words, [_NAME_WORDS, _NAME_WORDS + MAX_VALUES])
+    text = (names // clients).astype(_NAME_WORD).tobytes()
+    values = iter(np.where(misfits, math.nan, sums / weight / _ONE).tolist())
+    try:
+        found: Metrics = {
+            name: next(values) if length is None else [next(values) for _ in range(length)]
+            for name, length in json.loads(text).items()
+        }
+    except (ValueError, TypeError, AttributeError, StopIteration, RecursionError):
+        return None  # a client has lied
+    return found
+
+
+def add_to(upload: Upload, words: Words) -> None:
+    """Put a client's words in the place of the placeholder, and keep the checksums true."""
+    checksums = ops.fold(torch.from_numpy(words), upload.words[:_WORDS])
+    upload.words[-len(checksums) :] += upload.words.new_tensor(checksums)
+
+
+def sum_of(parts: Iterable[MaskedSum | Share]) -> Words:
+    """Return the sum of the clients' words, from a masked sum and all its shares."""
+    return torch.stack([part.words[:_WORDS] for part in parts]).sum(0).numpy()
+
+
+def _flattened(metrics: Metrics) -> tuple[_Lengths, list[float]]:
     lengths: _Lengths = {}
     values: list[float] = []
     for name, value in sorted(metrics.items()):
@@ -43,37 +98,14 @@ def pack(metrics: Metrics, largest_word: int) -> tuple[Tensor, list[str]]:
         if len(values) + len(more) <= MAX_VALUES and len(_text(longer)) <= MAX_NAME_BYTES:
             lengths = longer
             values += more
-    values += [0] * (MAX_VALUES - len(values))
-    fits = [abs(value) * _ONE < largest_word for value in values]
-    words = _name_words(_text(lengths))
-    words += [round(value * _ONE) if ok else 0 for value, ok in zip(values, fits, strict=True)]
-    words += [0 if ok else largest_word // 2 for ok in fits]  # shows at any total weight
-    return torch.tensor(words, device="cpu"), sorted(metrics.keys() - lengths.keys())
-
-
-def unpack(mean: Tensor) -> Metrics | None:
-    """Return the mean of each metric, or None if the clients' names or lengths differ."""
-    names, words, misfits = (part.tolist() for part in mean.split(_PARTS))
-    text = bytes(word // _BYTE % 256 for word in names[:MAX_NAME_BYTES])
-    if names != _name_words(text):
-        return None
-    values = iter(
-        math.nan if bad else word / _ONE for word, bad in zip(words, misfits, strict=True)
-    )
-    try:
-        found: Metrics = {
-            name: next(values) if length is None else [next(values) for _ in range(length)]
-            for name, length in json.loads(text).items()
-        }
-    except (ValueError, TypeError, AttributeError, StopIteration, RecursionError):
-        return None  # every client has lied alike
-    return found
+    if left_out := sorted(metrics.keys() - lengths.keys()):
+        logger.warning(
+            "Falkor: the metrics %s are left out, as there is room for %d values and %d bytes of "
+            "names",
+            *(left_out, MAX_VALUES, MAX_NAME_BYTES),
+        )
+    return lengths, values
 
 
 def _text(lengths: _Lengths) -> bytes:
     return json.dumps(lengths, separators=(",", ":")).encode()
-
-
-def _name_words(text: bytes) -> list[int]:
-    padded = text.ljust(MAX_NAME_BYTES)
-    return [byte * _BYTE for byte in padded + hashlib.sha256(padded).digest()[:_CHECK_BYTES]]

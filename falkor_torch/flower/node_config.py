@@ -9,7 +9,10 @@ from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.job import MAX_CLIENTS
 from falkor_torch.aggregation.roster import read_roster
 from falkor_torch.crypto import Identity, PublicIdentity
+from falkor_torch.encoding import Encoding
+from falkor_torch.encoding.lanes import MAX_WEIGHT
 from falkor_torch.errors import ArgumentError, FalkorError, checked_integer
+from falkor_torch.flower.limits import Limits
 
 Stored = TypeVar("Stored", bound=wire.Message)
 
@@ -18,7 +21,19 @@ _CLIENT_KEYS = {
     "falkor-key": "the path of the key file that falkor keygen made for it",
     "falkor-helpers": "the paths of the helpers' .pub files, with commas between them",
 }
-_OWN_CONFIG, _WEIGHT_KEY = "falkor-own-config", "falkor-weight-key"
+_CLIENT_OPTIONS = (
+    "falkor-own-config",
+    "falkor-weight-key",
+    "falkor-max-clients",
+    "falkor-max-weight",
+    "falkor-fraction-bits",
+    "falkor-bound",
+)
+_DEFAULT_LIMITS = {
+    "falkor-max-clients": 100,
+    "falkor-max-weight": 10_000,
+    "falkor-fraction-bits": Encoding().fraction_bits,
+}
 _HELPER_KEYS = {
     "falkor-key": _CLIENT_KEYS["falkor-key"],
     "falkor-roster": "the path of a file with the id of each client that it serves",
@@ -31,12 +46,14 @@ class ClientConfig:
     """A node that trains."""
 
     def __init__(self, config: Mapping[str, object]) -> None:
-        _check_keys(config, _CLIENT_KEYS, "client", _OWN_CONFIG, _WEIGHT_KEY)
+        _check_keys(config, _CLIENT_KEYS, "client", *_CLIENT_OPTIONS)
         self.identity = _load(Identity, "falkor-key", config["falkor-key"])
         paths = str(config["falkor-helpers"]).strip(", ").split(",")
         self.helpers = [_load(PublicIdentity, "falkor-helpers", path) for path in paths]
-        self.own_config = {name.strip() for name in str(config.get(_OWN_CONFIG, "")).split(",")}
-        self.weight_key = str(config.get(_WEIGHT_KEY, "num-examples"))
+        own_config = str(config.get("falkor-own-config", "")).split(",")
+        self.own_config = {name.strip() for name in own_config} - {""}
+        self.weight_key = str(config.get("falkor-weight-key", "num-examples"))
+        self.limits = _limits(config)
 
 
 class HelperConfig:
@@ -54,10 +71,7 @@ class HelperConfig:
             )
         if not self.store.parent.is_dir():  # said now, and not after the clients have trained
             raise ArgumentError(f"falkor-store: there is no folder {self.store.parent}; make it")
-        floor = config["falkor-min-clients"]
-        if not isinstance(floor, int):
-            raise ArgumentError("falkor-min-clients must be an integer, with no quotes")
-        self.min_clients = checked_integer("falkor-min-clients", floor, 2, MAX_CLIENTS)
+        self.min_clients = _integer(config, "falkor-min-clients", 2, MAX_CLIENTS)
 
 
 def read_node_config(config: Mapping[str, object]) -> ClientConfig | HelperConfig:
@@ -79,6 +93,33 @@ def _check_keys(
     for key, meaning in keys.items():
         if key not in config:
             raise ArgumentError(f"this {role}'s --node-config needs {key}: {meaning}")
+
+
+def _limits(config: Mapping[str, object]) -> Limits:
+    settings = {**_DEFAULT_LIMITS, **config}
+    max_weight = _integer(settings, "falkor-max-weight", 1, MAX_WEIGHT)
+    if "falkor-bound" not in config:
+        encoding = Encoding(_integer(settings, "falkor-fraction-bits", 0, 60))
+    elif "falkor-max-weight" in config and "falkor-fraction-bits" not in config:
+        encoding = Encoding.compact(bound=_number(config, "falkor-bound"), max_weight=max_weight)
+    else:
+        raise ArgumentError(
+            "falkor-bound is for Encoding.compact, so it needs falkor-max-weight, and no "
+            "falkor-fraction-bits"
+        )
+    return Limits(encoding, _integer(settings, "falkor-max-clients", 2, MAX_CLIENTS), max_weight)
+
+
+def _integer(config: Mapping[str, object], key: str, low: int, high: int) -> int:
+    if not isinstance(value := config[key], int):
+        raise ArgumentError(f"{key} must be an integer, with no quotes")
+    return checked_integer(key, value, low, high)
+
+
+def _number(config: Mapping[str, object], key: str) -> float:
+    if not isinstance(value := config[key], int | float):
+        raise ArgumentError(f"{key} must be a number, with no quotes")
+    return value
 
 
 def _path(value: object) -> Path:

@@ -10,7 +10,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from typing_extensions import override
 
 from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES
-from falkor_torch.encoding import Encoding, Layout, StateDict
+from falkor_torch.encoding import Encoding, StateDict
 from falkor_torch.errors import (
     ArgumentError,
     IntegrityError,
@@ -18,9 +18,9 @@ from falkor_torch.errors import (
     check_type,
     checked_integer,
 )
-from falkor_torch.flower import inner, messages, metrics
+from falkor_torch.flower import inner, metrics
 from falkor_torch.flower.aggregator import Aggregator, OpenRound
-from falkor_torch.flower.arrays import for_numpy, template_of, to_record
+from falkor_torch.flower.arrays import for_numpy, narrowed, template_of, to_record
 from falkor_torch.flower.grid import ClientsOnly, Streaming
 from falkor_torch.flower.helpers import Helpers
 from falkor_torch.flower.log import logger
@@ -34,20 +34,23 @@ class _Pending(NamedTuple):
     round: OpenRound
     grid: Grid
     instruction: Message
+    template: StateDict
 
 
 class FalkorStrategy(Strategy):
     """Gives a strategy the weighted mean of the clients' updates, and shows it no single one.
 
-    A round that cannot finish is logged as an error, and leaves the model as it was.
+    A round that cannot finish is logged as an error, and leaves the model as it was. If no round
+    of a run finishes, `start` raises.
 
     Args:
         strategy: FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedAdagrad, or a subclass.
         min_clients: The smallest cohort to unmask, 2 or more. A helper may demand more.
         helpers: How many SuperNodes serve as helpers.
-        encoding: How numbers become ring words.
+        encoding: How numbers become ring words. Each client's `node_config` must name the same.
         buffers: Names of floats to average and not optimise, beside BatchNorm's statistics.
-        mean_only: Vouches that a strategy's own `aggregate_train` needs nothing but the mean.
+        mean_only: Vouches that a strategy's own `aggregate_*` methods and metrics functions need
+            nothing but the mean and the total weight.
         helper_timeout: Seconds to wait for the helpers to connect, and for their shares.
 
     Attributes:
@@ -76,16 +79,21 @@ class FalkorStrategy(Strategy):
         self._buffers = frozenset([buffers] if isinstance(buffers, str) else buffers)
         self._helper_timeout = helper_timeout
         self._weight_key: str = getattr(strategy, "weighted_by_key", "num-examples")
-        self._model: ArrayRecord | None = None
         self._pending: _Pending | None = None
-        self._warned_of_plain = False
         self._begin_run()
 
     @override
     def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
-        """Run `Strategy.start` as a new job, and add each reply to the sum as it arrives."""
+        """Run `Strategy.start` as a new job, and add each reply to the sum as it arrives.
+
+        Raises:
+            ProtocolError: Every round failed.
+        """
         self._begin_run()
-        return super().start(Streaming(grid, self._replies_a_pull), *arguments, **options)
+        result = super().start(Streaming(grid, self._replies_a_pull), *arguments, **options)
+        if self._last_failure and not self._has_opened:
+            raise ProtocolError(f"every round of the run failed. The last: {self._last_failure}")
+        return result
 
     @override
     def summary(self) -> None:
@@ -96,16 +104,16 @@ class FalkorStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._model, self._pending = arrays, None
-        layout = self._layout_of(arrays)
+        self._pending = None
+        template = self._template_of(arrays)
         try:
-            self._helpers.find(grid)
+            sent = self.strategy.configure_train(
+                server_round, for_numpy(arrays), config, self._clients(grid)
+            )
+            return self._open(self._training, server_round, template, list(sent), grid)
         except ProtocolError as error:
-            self._fail(server_round, error)
+            self._fail_training(server_round, error)
             return []
-        clients = ClientsOnly(grid, self._helpers.nodes)
-        sent = self.strategy.configure_train(server_round, for_numpy(arrays), config, clients)
-        return self._open(self._training, server_round, layout, list(sent), grid)
 
     @override
     def aggregate_train(
@@ -113,13 +121,12 @@ class FalkorStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         pending, self._pending = self._pending, None
         if pending is None:
-            return self._model, None
-        pending.round.add(replies)
+            return None, None
         try:
-            mean, figures = self._finish(pending)
+            mean, figures = self._finish(pending, replies)
         except (ProtocolError, IntegrityError) as error:
-            self._fail(server_round, error)
-            return self._model, None
+            self._fail_training(server_round, error)
+            return None, None
         record = to_record(mean)
         key = getattr(self.strategy, "arrayrecord_key", "arrays")
         content = RecordDict({key: for_numpy(record), "metrics": figures})
@@ -133,12 +140,16 @@ class FalkorStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._pending = None
-        if len(self._helpers.identities) < self.helpers:  # nor is it known who the clients are
+        if server_round in self.failures:  # there is no new model to evaluate
             return []
-        clients = ClientsOnly(grid, self._helpers.nodes)
-        sent = self.strategy.configure_evaluate(server_round, for_numpy(arrays), config, clients)
-        layout = Layout.of({metrics.KEY: metrics.template()})
-        return self._open(self._evaluation, server_round, layout, list(sent), grid)
+        try:
+            sent = self.strategy.configure_evaluate(
+                server_round, for_numpy(arrays), config, self._clients(grid)
+            )
+            return self._open(self._evaluation, server_round, {}, list(sent), grid)
+        except ProtocolError as error:
+            self._fail(f"round {server_round} has no evaluation", error)
+            return []
 
     @override
     def aggregate_evaluate(
@@ -147,60 +158,62 @@ class FalkorStrategy(Strategy):
         pending, self._pending = self._pending, None
         if pending is None:
             return None
-        plain: list[Message] = []
-        masked: list[Message] = []
-        for reply in replies:  # an app chooses for itself whether to mask its evaluation
-            (masked if messages.has_vector(reply) else plain).append(reply)
-        if not self._warned_of_plain and any(reply.has_content() for reply in plain):
-            self._warned_of_plain = True
-            logger.warning(
-                "Falkor: each client's evaluation metrics travel in the clear; to mask them, use "
-                "@app.evaluate(mods=[falkor_mod])"
-            )
-        if masked:
-            pending.round.add(masked)
-            try:
-                content = RecordDict({"metrics": self._finish(pending)[1]})
-                plain.append(Message(content, reply_to=pending.instruction))
-            except (ProtocolError, IntegrityError) as error:
-                logger.error("Falkor: round %d has no evaluation: %s", server_round, error)
-                self._helpers.doubt()
-        return self.strategy.aggregate_evaluate(server_round, plain)
+        try:
+            _, figures = self._finish(pending, replies)
+        except (ProtocolError, IntegrityError) as error:
+            self._fail(f"round {server_round} has no evaluation", error)
+            return None
+        reply = Message(RecordDict({"metrics": figures}), reply_to=pending.instruction)
+        return self.strategy.aggregate_evaluate(server_round, [reply])
 
     def _begin_run(self) -> None:
         self.failures: dict[int, str] = {}
+        self._last_failure, self._has_opened = "", False
         self._helpers = Helpers(self.helpers, self._helper_timeout)
         self._training = Aggregator(self._helpers, self.min_clients, self._encoding)
         self._evaluation = Aggregator(self._helpers, self.min_clients, Encoding())
 
-    def _layout_of(self, model: ArrayRecord) -> Layout:
+    def _clients(self, grid: Grid) -> Grid:
+        self._helpers.find(grid)
+        return ClientsOnly(grid, self._helpers.nodes)
+
+    def _template_of(self, model: ArrayRecord) -> StateDict:
         if not model or metrics.KEY in model:
             raise ArgumentError("initial_arrays must hold the model, from which the job is made")
         if unknown := self._buffers - model.keys():
             raise ArgumentError(f"buffers has {min(unknown)!r}, which the model does not")
-        return Layout.of({**template_of(model), metrics.KEY: metrics.template()})
+        return template_of(model)
 
     def _open(
-        self, aggregator: Aggregator, number: int, layout: Layout, sent: list[Message], grid: Grid
+        self,
+        aggregator: Aggregator,
+        number: int,
+        template: StateDict,
+        sent: list[Message],
+        grid: Grid,
     ) -> list[Message]:
         if sent:
-            round_ = aggregator.open(number, layout, sent, self._weight_key)
-            self._pending = _Pending(round_, grid, sent[0])
+            round_ = aggregator.open(number, template, sent, self._weight_key)
+            self._pending = _Pending(round_, grid, sent[0], template)
         return sent
 
-    def _finish(self, pending: _Pending) -> tuple[StateDict, MetricRecord]:
-        result = pending.round.finish(pending.grid)
+    def _finish(
+        self, pending: _Pending, replies: Iterable[Message]
+    ) -> tuple[StateDict, MetricRecord]:
+        pending.round.add(replies)
+        result, figures = pending.round.finish(pending.grid)
+        mean = narrowed(result.mean, pending.template)
         logger.info("Falkor: opened the mean of %d clients", result.clients)
-        figures = metrics.unpack(result.mean.pop(metrics.KEY))
-        if figures is None:
-            logger.warning(
-                "Falkor: the clients' metrics differ in names or lengths, so they have no mean"
-            )
-        return result.mean, MetricRecord({**(figures or {}), self._weight_key: result.weight})
+        self._has_opened = True
+        return mean, MetricRecord({**figures, self._weight_key: result.weight})
 
-    def _fail(self, number: int, error: Exception) -> None:
-        logger.error("Falkor: round %d failed, and the model is unchanged: %s", number, error)
+    def _fail_training(self, number: int, error: Exception) -> None:
         self.failures[number] = str(error)
+        self._fail(f"round {number} failed, and the model is unchanged", error)
+
+    def _fail(self, outcome: str, error: Exception) -> None:
+        logger.error("Falkor: %s: %s", outcome, error)
+        self._last_failure = str(error)
         self._helpers.doubt()
 
     def _replies_a_pull(self) -> int:

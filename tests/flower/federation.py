@@ -1,10 +1,12 @@
 """Flower apps on Flower's own link state, whose clients send what a test tells them to."""
 
+import pytest
 import torch
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
+import falkor_torch as ft
 from benchmarks.flower_nodes import Nodes, node_configs
 from falkor_torch.flower import FalkorStrategy, falkor_mod, to_record, to_state_dict
 from tests.aggregation.federation import vector
@@ -34,6 +36,10 @@ def count_up(index, model, config):
     return {"w": model["w"] + index}, {"num-examples": 1}
 
 
+def never(*_):
+    pytest.fail("it ran")
+
+
 class Federation(Nodes):
     """It keeps every reply, as whoever runs the SuperLink could."""
 
@@ -49,6 +55,25 @@ class Federation(Nodes):
 
     def config(self, node):
         return self.contexts[node].node_config
+
+    def set_on_clients(self, **settings):
+        for node in self.clients:
+            self.config(node).update(
+                {f"falkor-{k.replace('_', '-')}": v for k, v in settings.items()}
+            )
+
+    def requests(self, step):
+        return [asked for asked, _ in self.exchanges if asked.content["falkor"]["step"] == step]
+
+    def uploads(self):
+        """Return the last reply of each client to a request for its update."""
+        found = {m.metadata.dst_node_id: r for m, r in self.exchanges if m.content.array_records}
+        return [found[node] for node in self.clients]
+
+    def fail(self, *arguments, **options):
+        with pytest.raises(ft.ProtocolError, match="every round of the run failed") as raised:
+            self.train(*arguments, **options)
+        return str(raised.value)
 
     def train(self, model=None, rounds=1, inner=None, between=None, **options):
         options = {"min_clients": 2, "helpers": len(self.helpers), "helper_timeout": 20, **options}
@@ -67,9 +92,10 @@ def sending(folder, updates, weights=None, metrics=None):
     return Federation(folder, train, len(updates))
 
 
-def mean_of(folder, updates, weights=None, **options):
+def mean_of(folder, updates, weights=None, settings=None, **options):
     template = {name: torch.zeros_like(tensor) for name, tensor in updates[0].items()}
     federation = sending(folder, updates, weights)
+    federation.set_on_clients(**settings or {})
     mean = federation.train(template, **options)
     assert not federation.strategy.failures
     return mean

@@ -6,11 +6,9 @@ import pytest
 import torch
 from flwr.app import ArrayRecord
 from flwr.serverapp import strategy as flower
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import falkor_torch as ft
-from falkor_torch.flower import metrics, to_state_dict
+from falkor_torch.flower import to_state_dict
 from tests import oracle
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, mean_of, sending
@@ -79,15 +77,31 @@ def test_a_trained_batch_norm(tmp_path):
 )
 @pytest.mark.parametrize("inner", [flower.FedAvg, flower.FedAvgM])
 def test_equal_updates_come_back_exactly(tmp_path, update, weights, inner):
-    mean = mean_of(tmp_path, [update] * len(weights), weights, inner=inner(fraction_evaluate=0))
+    room = {"max_clients": len(weights), "max_weight": max(map(int, weights))}
+    mean = mean_of(
+        tmp_path, [update] * len(weights), weights, room, inner=inner(fraction_evaluate=0)
+    )
     torch.testing.assert_close(mean, update, rtol=0, atol=0)
 
 
-def test_counters_small_values_and_a_weight_of_zero(tmp_path):
+def test_counters_and_small_values(tmp_path):
     counters = [{"n": torch.tensor(n)} for n in (10, 20)]
     torch.testing.assert_close(mean_of(tmp_path, counters), {"n": torch.tensor(15)})
     assert mean_of(tmp_path, [vector(1e-4)] * 2)["w"].item() == pytest.approx(1e-4, abs=3e-8)
-    assert mean_of(tmp_path, [vector(1), vector(2)], [0, 5])["w"].item() == 2
+
+
+def test_a_client_without_examples_abstains_and_hides_nobody(tmp_path):
+    updates = [vector(math.nan), vector(2), vector(4)]
+    assert mean_of(tmp_path, updates, [0, 5, 5]) == vector(3)
+    federation = sending(tmp_path, updates, [0, 0, 5])
+    assert "only 1 clients sent an update" in federation.fail()
+    assert not federation.requests("share")
+
+
+def test_a_mean_beyond_the_models_dtype_fails_the_round_and_no_client(tmp_path):
+    federation = sending(tmp_path, [vector(1e5), vector(1e5)])
+    assert "'w' is beyond torch.float16" in federation.fail(vector(0, dtype=torch.float16))
+    assert not any(reply.has_error() for reply in federation.uploads())
 
 
 def test_an_optimiser_steps_bfloat16_and_replies_may_be_wider(tmp_path):
@@ -111,44 +125,8 @@ def test_buffers_are_averaged_and_not_optimised(tmp_path):
 def test_the_compact_encoding_leaves_metrics_exact(tmp_path):
     updates = [{"w": torch.randn(999)} for _ in range(2)]
     federation = sending(tmp_path, updates, [3, 1], [{"seconds": 1000.25}] * 2)
+    federation.set_on_clients(bound=8, max_weight=3)
     encoding = ft.Encoding.compact(bound=8, max_weight=3)
     mean = federation.train(updates[0], encoding=encoding)
     oracle.assert_is_mean(mean, updates, [3, 1], encoding.scale_bits(2))
     assert dict(federation.result.train_metrics_clientapp[1]) == {"seconds": 1000.25}
-
-
-def test_a_bad_metric_costs_only_itself(tmp_path, caplog):
-    figures = [{"loss": x, "time": 1e30, "ok": 1, "long": [0] * 300} for x in (math.nan, 1)]
-    federation = sending(tmp_path, [vector(2)] * 2, [1, 10**8], figures)
-    assert federation.train()["w"] == 2
-    expected = {"loss": math.nan, "time": math.nan, "ok": 1}
-    assert dict(federation.result.train_metrics_clientapp[1]) == pytest.approx(
-        expected, nan_ok=True
-    )
-    assert "the metrics ['long'] are left out" in caplog.text
-
-
-def test_metrics_of_different_names_are_not_mixed_up(tmp_path, caplog):
-    federation = sending(tmp_path, [vector(2)] * 2, [10**6, 1], [{"a": 1}, {"b": 5}])
-    assert federation.train()["w"] == 2
-    assert not federation.result.train_metrics_clientapp[1]
-    assert "metrics differ in names" in caplog.text
-
-
-NUMBERS = st.floats(-1e6, 1e6) | st.integers(-(10**6), 10**6)
-
-
-@settings(max_examples=40)
-@given(st.dictionaries(st.text(max_size=8), NUMBERS | st.lists(NUMBERS, max_size=5), max_size=8))
-def test_metrics_survive_packing(figures):
-    packed, left_out = metrics.pack(figures, 2**50)
-    assert not left_out
-    assert metrics.unpack(packed) == {k: pytest.approx(v, abs=3e-8) for k, v in figures.items()}
-
-
-@pytest.mark.parametrize("text", [b"{", b"[]", b'{"a":999}', b'{"a":"b"}', b"\xff"])
-def test_names_that_no_client_would_write(text):
-    packed, _ = metrics.pack({}, 1)
-    names = metrics._name_words(text)
-    packed[: len(names)] = torch.tensor(names)
-    assert metrics.unpack(packed) is None

@@ -1,22 +1,21 @@
 """What clients and helpers refuse, whatever the ServerApp asks."""
 
-import dataclasses
 import math
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp.strategy import FedAvg
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import falkor_torch as ft
-from falkor_torch.flower import falkor_mod, messages, to_record
+from falkor_torch.flower import FalkorStrategy, falkor_mod, messages, to_record
 from falkor_torch.flower.node_config import read_node_config
 from tests.aggregation.federation import vector
-from tests.flower.federation import Federation, sending
+from tests.flower.federation import Federation, never, sending
 
 
 def last_request(federation, node):
@@ -24,18 +23,11 @@ def last_request(federation, node):
 
 
 def test_a_plain_strategy_gets_a_refusal_and_no_update(tmp_path):
-    federation = Federation(tmp_path, lambda *_: pytest.fail("it trained"), helpers=0)
+    federation = Federation(tmp_path, never, helpers=0)
     assert not FedAvg().start(federation, to_record(vector(0)), 1).arrays
     assert len(federation.exchanges) == 6
     for _, reply in federation.exchanges:
         assert "only masked updates; wrap the ServerApp's strategy" in reply.error.reason
-
-
-def test_a_query_function_behind_the_mod_is_refused_too(tmp_path):
-    federation = Federation(tmp_path)
-    federation.app.query()(lambda *_: pytest.fail("it ran"))
-    (reply,) = federation.send_and_receive([Message(RecordDict(), federation.clients[0], "query")])
-    assert "only masked updates" in reply.error.reason
 
 
 def test_a_reply_shows_no_value_weight_or_metric(tmp_path):
@@ -61,9 +53,11 @@ def test_a_reply_shows_no_value_weight_or_metric(tmp_path):
 def test_a_value_that_cannot_be_sent_is_named_only_on_its_client(tmp_path, caplog, value):
     federation = sending(tmp_path, [vector(1), vector(value, dtype=torch.float64), vector(3)])
     assert federation.train(vector(0, dtype=torch.float64))["w"] == 2
-    assert f"no update was sent: 'w' holds {value}" in caplog.text
+    assert re.search(
+        f"no update was sent: 'w' (holds|reaches) {re.escape(str(value))}", caplog.text
+    )
     (reason,) = [reply.error.reason for _, reply in federation.exchanges if reply.has_error()]
-    assert reason == "its update failed with EncodingError; the cause is in that node's own log"
+    assert reason == "its update failed; the cause is in that node's own log"
 
 
 @pytest.mark.parametrize("weight", [0.5, -1, [1], math.nan])
@@ -74,13 +68,17 @@ def test_a_bad_weight(tmp_path, caplog, weight):
 
 
 def test_a_client_refuses_servers_that_the_serverapp_chose(tmp_path):
-    federation = Federation(tmp_path, lambda *_: pytest.fail("it trained"))
-    pinned = tmp_path / "helper-1.pub"
-    same_id = ft.PublicIdentity.from_bytes(pinned.read_bytes())
-    other_key = ft.Identity.generate().public.x25519_key
-    pinned.write_bytes(dataclasses.replace(same_id, x25519_key=other_key).to_bytes())
-    federation.train()
-    assert f"lack the helper {same_id.id.hex()}, which this" in federation.strategy.failures[1]
+    federation, other = Federation(tmp_path, never), ft.Identity.generate().public
+    (tmp_path / "helper-1.pub").write_bytes(other.to_bytes())
+    assert f"lack the helper {other.label}, which this client pins" in federation.fail()
+
+
+def test_a_mistake_on_a_node_is_told_only_to_its_operator(tmp_path, caplog):
+    federation = Federation(tmp_path, never)
+    federation.set_on_clients(key="/patients/north.key")
+    assert "the cause is in that node's own log" in federation.fail()
+    assert "cannot read /patients/north.key" in caplog.text
+    assert not any("north" in r.error.reason for _, r in federation.exchanges if r.has_error())
 
 
 def test_a_client_that_is_shown_another_model_is_not_unmasked_with_the_rest(tmp_path, caplog):
@@ -106,10 +104,9 @@ class OnlyTheFirstSteps(FedAvg):
 
 def test_a_config_may_differ_only_where_each_client_allows_it(tmp_path):
     federation = Federation(tmp_path, lambda *told: (vector(told[2]["steps"]), {"num-examples": 1}))
-    assert federation.train(vector(7), inner=OnlyTheFirstSteps(fraction_evaluate=0)) == vector(7)
-    assert "the config's 'steps' differs between clients" in federation.strategy.failures[1]
-    for node in federation.clients:
-        federation.config(node)["falkor-own-config"] = "seed, steps"
+    failure = federation.fail(inner=OnlyTheFirstSteps(fraction_evaluate=0))
+    assert "the config's 'steps' differs between clients" in failure
+    federation.set_on_clients(own_config="seed, steps")
     assert federation.train(inner=OnlyTheFirstSteps(fraction_evaluate=0))["w"] == 1 / 3
 
 
@@ -119,6 +116,16 @@ def test_a_config_may_differ_only_where_each_client_allows_it(tmp_path):
         lambda message, _: message.content["config"].update(steps=0),
         lambda message, _: setattr(message.metadata, "message_type", "evaluate"),
         lambda _, context: context.run_config.update(steps=0),
+        lambda _, context: setattr(context, "run_id", 7),
+        lambda _, context: setattr(context, "series_id", 7),
+        lambda message, _: setattr(message.metadata, "ttl", 9999),
+        lambda message, _: message.content.update(skip=ConfigRecord()),
+        lambda message, _: message.content.update(skip=ArrayRecord()),
+        lambda message, _: message.content.update(arrays=message.content.pop("arrays")),
+        lambda message, _: message.content["config"].update(lr=message.content["config"].pop("lr")),
+        lambda message, _: message.content.update(
+            config=MetricRecord(dict(message.content["config"]))
+        ),
     ],
 )
 def test_a_client_that_is_quietly_told_otherwise_is_not_summed_with_the_rest(tmp_path, change):
@@ -130,18 +137,19 @@ def test_a_client_that_is_quietly_told_otherwise_is_not_summed_with_the_rest(tmp
     def train(index, *_):
         return vector(index), {"num-examples": 1}
 
-    assert Federation(tmp_path, train, mods=[on_the_way, falkor_mod]).train()["w"] == 1.5
+    federation = Federation(tmp_path, train, mods=[on_the_way, falkor_mod])
+    strategy = FalkorStrategy(FedAvg(fraction_evaluate=0), min_clients=2, helpers=2)
+    result = strategy.start(federation, to_record(vector(0)), 1, 20, ConfigRecord({"lr": 1}))
+    assert result.arrays["w"].numpy() == 1.5
 
 
 def test_each_client_chooses_the_metric_that_weights_it(tmp_path):
-    figures = [{"rare-cases": cases} for cases in (0, 0, 4)]
+    figures = [{"rare-cases": cases} for cases in (0, 1, 6)]
     federation = sending(tmp_path, [vector(1), vector(2), vector(9)], metrics=figures)
     inner = FedAvg(weighted_by_key="rare-cases", fraction_evaluate=0)
-    assert federation.train(vector(7), inner=inner) == vector(7)
-    assert "falkor-weight-key is 'num-examples'" in federation.strategy.failures[1]
-    for node in federation.clients:
-        federation.config(node)["falkor-weight-key"] = "rare-cases"
-    assert federation.train(inner=inner) == vector(9)
+    assert "falkor-weight-key is 'num-examples'" in federation.fail(inner=inner)
+    federation.set_on_clients(weight_key="rare-cases")
+    assert federation.train(inner=inner) == vector(8)
 
 
 def test_a_helper_answers_one_cohort_a_round(tmp_path):
@@ -156,9 +164,9 @@ def test_a_helper_answers_one_cohort_a_round(tmp_path):
 
 
 def test_a_helper_keeps_its_own_floor(tmp_path):
-    federation = Federation(tmp_path, floor=4)
-    assert federation.train(vector(7))["w"] == 7
-    assert "3 clients, but this helper's falkor-min-clients is 4" in federation.strategy.failures[1]
+    federation = sending(tmp_path, [vector(1), vector(1), vector(math.nan)])
+    federation.config(federation.helpers[0])["falkor-min-clients"] = 3
+    assert "2 clients, but this helper's falkor-min-clients is 3" in federation.fail()
 
 
 def test_a_helper_keeps_its_own_roster(tmp_path, caplog):
@@ -183,6 +191,9 @@ def test_a_helper_keeps_its_own_roster(tmp_path, caplog):
         ("clients", {"falkor-helpers": "helper-0.key"}, "falkor-helpers: helper-0.key: expected"),
         ("clients", {"falkor-key": "nowhere"}, "falkor-key: cannot read nowhere"),
         ("clients", {"falkor_min_clients": 3}, "has falkor_min_clients, but a client takes only"),
+        ("clients", {"falkor-bound": 8}, "needs falkor-max-weight"),
+        ("clients", {"falkor-bound": "8", "falkor-max-weight": 5}, "must be a number"),
+        ("clients", {"falkor-max-clients": 1}, "falkor-max-clients must be from 2"),
         ("helpers", {"falkor-store": None}, "helper's --node-config needs falkor-store"),
         ("helpers", {"falkor-store": "store.sqlite"}, "must be a full path"),
         ("helpers", {"falkor-store": "/no/folder/s"}, "there is no folder /no/folder"),

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from flwr.app import ConfigRecord, Message
+from flwr.app import ConfigRecord, Message, MetricRecord
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
 
@@ -13,7 +13,7 @@ import falkor_torch as ft
 from benchmarks.flower_nodes import Nodes
 from falkor_torch.flower import FalkorStrategy, falkor_mod, messages, to_record, to_state_dict
 from tests.aggregation.federation import vector
-from tests.flower.federation import Federation, sending
+from tests.flower.federation import Federation, never, sending
 from tests.tools import ROOT
 
 
@@ -21,6 +21,17 @@ class Watching(flower.FedAvg):
     def aggregate_train(self, server_round, replies):
         self.replies = replies
         return super().aggregate_train(server_round, replies)
+
+
+class WorstCase(flower.FedAvg):
+    def aggregate_evaluate(self, server_round, replies):
+        return max(reply.content["metrics"]["loss"] for reply in replies)
+
+
+def total_errors(records, key):
+    return MetricRecord(
+        {"errors": sum(r["metrics"]["errors"] * r["metrics"][key] for r in records)}
+    )
 
 
 class OwnMedian(flower.FedMedian):
@@ -52,6 +63,9 @@ def test_a_strategy_that_needs_single_updates_is_refused(inner):
     [
         ({"strategy": legacy.FedAvg()}, "from flwr.serverapp.strategy"),
         ({"strategy": Watching()}, "pass mean_only=True"),
+        ({"strategy": WorstCase()}, "own aggregate_evaluate"),
+        ({"strategy": flower.FedAvg(train_metrics_aggr_fn=total_errors)}, "own train_metrics_aggr"),
+        ({"strategy": flower.FedAdam(evaluate_metrics_aggr_fn=total_errors)}, "would be a mean"),
         ({"min_clients": 1}, "min_clients must be"),
         ({"helpers": 0}, "helpers must be"),
         ({"helper_timeout": float("nan")}, "helper_timeout must be"),
@@ -68,6 +82,12 @@ def test_the_inner_strategy_gets_one_reply_with_the_total_weight(tmp_path):
     (reply,) = inner.replies
     assert to_state_dict(reply.content["arrays"]) == vector(2)
     assert dict(reply.content["metrics"]) == {"num-examples": 40}
+
+
+def test_a_metrics_function_that_needs_only_the_mean(tmp_path):
+    federation = sending(tmp_path, [vector(1)] * 2, [30, 10], [{"errors": 0.5}, {"errors": 0.25}])
+    federation.train(inner=flower.FedAvg(train_metrics_aggr_fn=total_errors), mean_only=True)
+    assert federation.result.train_metrics_clientapp[1]["errors"] == 17.5
 
 
 def test_a_round_is_one_message_to_each_node_and_helpers_are_not_sampled(tmp_path):
@@ -88,20 +108,6 @@ def test_the_inner_strategy_sees_all_that_flower_knows_of_the_clients(tmp_path):
     federation, inner = Federation(tmp_path), Choosy(fraction_evaluate=0)
     federation.train(inner=inner)
     assert inner.seen == dict.fromkeys(federation.clients, "online")
-
-
-def test_evaluation_without_the_mod_passes_through_with_a_warning(tmp_path, caplog):
-    def on_training(message, context, call_next):
-        if message.metadata.message_type == "train":
-            return falkor_mod(message, context, call_next)
-        reply = call_next(message, context)
-        reply.content.update(message.content)  # as an app does that fills in what it was sent
-        return reply
-
-    federation = Federation(tmp_path, mods=[on_training])
-    federation.train(rounds=2, inner=flower.FedAvg())
-    assert federation.result.evaluate_metrics_clientapp[1]["accuracy"] == pytest.approx(1 / 6)
-    assert caplog.text.count("evaluation metrics travel in the clear") == 1
 
 
 def test_replies_are_added_as_they_arrive(tmp_path):
@@ -149,18 +155,39 @@ def test_a_loop_of_the_users_own(tmp_path):
     assert strategy.aggregate_train(0, replies + replies)[0]["w"].numpy() == 1
 
 
+def test_a_failed_round_leaves_the_model_and_is_not_evaluated(tmp_path, caplog):
+    def train(index, model, config):
+        weight = -1 if (index, config["server-round"]) == (0, 2) else 1
+        return {"w": model["w"] + 1}, {"num-examples": weight}
+
+    federation = Federation(tmp_path, train)
+    assert federation.train(rounds=3, inner=flower.FedAvg(), min_clients=3) == vector(2)
+    assert list(federation.result.evaluate_metrics_clientapp) == [1, 3]
+    assert re.search(
+        "round 2 failed, and the model is unchanged: only 2 clients sent an update, and "
+        "min_clients is 3; .* was left out",
+        caplog.text,
+    )
+
+
 @pytest.mark.parametrize(
-    ("weights", "message"),
-    [
-        ([0, 0, 0], "every client gave a weight of 0"),
-        ([1, 1, -1], "only 2 clients sent an update, and min_clients is 3; .* was left out"),
-    ],
+    ("floor", "min_clients", "cause"),
+    [(2, 3, "and min_clients is 3"), (3, 2, "and the falkor-min-clients of the helper")],
 )
-def test_a_round_without_a_mean_leaves_the_model(tmp_path, caplog, weights, message):
-    federation, inner = sending(tmp_path, [vector(1)] * 3, weights), flower.FedAdam()
-    assert federation.train(vector(7), inner=inner, min_clients=3) == vector(7)
-    assert re.search(f"round 1 failed, and the model is unchanged: {message}", caplog.text)
-    assert inner.m_t is None
+def test_nobody_trains_for_a_round_that_is_too_small(tmp_path, floor, min_clients, cause):
+    federation = Federation(tmp_path, never, clients=4, floor=floor)
+    inner = flower.FedAvg(fraction_train=0.5)
+    failure = federation.fail(rounds=3, inner=inner, min_clients=min_clients)
+    assert re.search(f"only 2 clients were sampled, {cause}.*min_train_nodes", failure)
+    assert list(federation.strategy.failures) == [1, 2, 3]
+    assert not federation.requests("upload")
+
+
+def test_a_run_that_only_evaluates(tmp_path):
+    federation = Federation(tmp_path, never)
+    federation.train(inner=flower.FedAvg(fraction_train=0))
+    assert federation.result.evaluate_metrics_clientapp[1]["accuracy"] == pytest.approx(1 / 6)
+    assert "were sampled" in federation.fail(inner=flower.FedAvg(fraction_train=0), min_clients=4)
 
 
 def test_a_lost_helper_fails_rounds_until_it_is_back(tmp_path):
@@ -184,8 +211,7 @@ def test_a_lost_helper_fails_rounds_until_it_is_back(tmp_path):
 
 def test_an_app_without_the_mod_is_sent_no_model(tmp_path):
     federation = Federation(tmp_path, mods=[])
-    federation.train(inner=flower.FedAvg(), helper_timeout=0.05)
-    assert "only 0 of 2 helper nodes" in federation.strategy.failures[1]
+    assert "only 0 of 2 helper nodes" in federation.fail(inner=flower.FedAvg(), helper_timeout=0.05)
     assert not any(asked.content.array_records for asked, _ in federation.exchanges)
 
 
@@ -200,7 +226,7 @@ def cut_words(content):
         lambda content: content.pop("falkor.words"),
         lambda content: content.pop("falkor"),
         lambda content: content["falkor.words"].update({"1": content["falkor.words"]["0"]}),
-        lambda content: content["falkor"].update(version=2),
+        lambda content: content["falkor"].update(version=1),
         lambda content: content["falkor"].update(vector=b"FLKR"),
         lambda content: content["falkor"].update(enrolments=[1, 2, 3]),
         lambda content: content["falkor"]["enrolments"].append(b""),
@@ -226,9 +252,7 @@ def test_a_flipped_bit_fails_the_round(tmp_path):
             reply.content = messages.content_with(share, roster=reply.content["falkor"]["roster"])
         return reply
 
-    federation = Federation(tmp_path, mods=[flipping, falkor_mod])
-    assert federation.train(vector(7)) == vector(7)
-    assert "failed its check" in federation.strategy.failures[1]
+    assert "failed its check" in Federation(tmp_path, mods=[flipping, falkor_mod]).fail()
 
 
 def test_the_code_in_the_docs_runs(tmp_path):

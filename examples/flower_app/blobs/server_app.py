@@ -15,9 +15,15 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     """Train, and save the model."""
     config = context.run_config
-    strategy: Strategy = FedAvg(min_train_nodes=int(config["clients"]), fraction_evaluate=0)
+    clients = int(config["clients"])
+    strategy: Strategy = FedAvg(min_available_nodes=clients, min_train_nodes=clients)
     strategy = FalkorStrategy(strategy, min_clients=2, helpers=int(config["helpers"]))
     result = strategy.start(grid, ArrayRecord(new_model().state_dict()), int(config["rounds"]))
     losses = [metrics["loss"] for metrics in result.train_metrics_clientapp.values()]
-    saved = {"model": result.arrays.to_torch_state_dict(), "losses": losses}
+    accuracies = [metrics["accuracy"] for metrics in result.evaluate_metrics_clientapp.values()]
+    saved = {
+        "model": result.arrays.to_torch_state_dict(),
+        "losses": losses,
+        "accuracies": accuracies,
+    }
     torch.save(saved, str(config["output"]))

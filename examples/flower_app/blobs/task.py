@@ -32,3 +32,8 @@ def fit(model: nn.Module, points: Tensor, labels: Tensor) -> float:
             for parameter in model.parameters():
                 parameter.sub_(0.2 * parameter.grad)  # type: ignore[operator]
     return loss.item()
+
+
+def accuracy(model: nn.Module, points: Tensor, labels: Tensor) -> float:
+    """Return the share of points that the model labels rightly."""
+    return float((model.eval()(points).argmax(1) == labels).float().mean())

@@ -21,6 +21,10 @@ class GoneError(ProtocolError):
     """What the caller asks about is over."""
 
 
+class MovedOnError(GoneError):
+    """It is over, and this service no longer knows how it ended."""
+
+
 class TooLongError(ProtocolError):
     """A body is past its limit."""
 
@@ -40,6 +44,7 @@ class BusyError(NetworkError):
 _ERRORS: dict[int, type[FalkorError]] = {
     403: ForbiddenError,
     408: TooSlowError,
+    421: MovedOnError,
     410: GoneError,
     413: TooLongError,
     422: IntegrityError,
@@ -59,4 +64,9 @@ def error_of(status: int, text: str, retry_after: str = "") -> FalkorError:
     printable = "".join(each if each.isprintable() else " " for each in text[:MAX_TEXT_BYTES])
     if status == 503 and re.fullmatch("[0-9]{1,3}", retry_after):
         return BusyError(printable, int(retry_after))
-    return _ERRORS.get(status, ProtocolError)(printable)
+    return _ERRORS.get(status, NetworkError if status >= 500 else ProtocolError)(printable)
+
+
+def may_pass(error: FalkorError) -> bool:
+    """Tell whether a fault lies in a link, a disk or a config, and so can be mended."""
+    return isinstance(error, NetworkError | StoreError | ForbiddenError)

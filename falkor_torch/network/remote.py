@@ -83,6 +83,7 @@ class Remote:
                     data=stream() if large else b"".join(body),
                     headers=headers,
                     expect100=large,
+                    middlewares=[self._send_once] * large,
                     allow_redirects=False,
                     ssl=trust.calling_context(self._peer),
                 ) as response:
@@ -97,6 +98,13 @@ class Remote:
                 max_msg_size=limit,
                 ssl=trust.calling_context(self._peer),
             )
+
+    async def _send_once(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Hide a cut from aiohttp, which would send what is left of the stream as a new body."""
+        with self._reporting_errors():
+            return await send(request)
 
     async def _read(
         self, response: aiohttp.ClientResponse, limit: int, pace: bodies.Pace

@@ -253,9 +253,12 @@ class Call:
 
     async def reply(self, size: int, buffers: Iterable[Buffer]) -> web.StreamResponse:
         """Send `size` bytes."""
-        if size <= _SMALL_BYTES:
-            return web.Response(body=b"".join(buffers))
-        response = web.StreamResponse()
+        small = size <= _SMALL_BYTES
+        response = web.Response(body=b"".join(buffers)) if small else web.StreamResponse()
+        if self.request.can_read_body:  # the next request would be taken for the unread body
+            response.force_close()
+        if small:
+            return response
         response.content_length = size
         try:
             async with self._service.transfer() as pace:

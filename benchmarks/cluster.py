@@ -21,6 +21,8 @@ from falkor_torch.services import Coordinator, RemoteClient
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["falkor_torch.cli", "falkor_torch.services.funnel"])
 
+_ports_given: set[int] = set()
+
 
 class Cluster:
     """Servers named `server-0` and so on, `root`, the funnels in `tree`, and any `dealer`."""
@@ -112,7 +114,9 @@ def free_port() -> int:
     while True:
         port = 10_000 + secrets.randbelow(20_000)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+            if port not in _ports_given:  # its service may not be listening yet
+                _ports_given.add(port)
+                return port
 
 
 def wait_until_listening(address: str, process: BaseProcess) -> None:

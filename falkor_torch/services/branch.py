@@ -6,19 +6,23 @@ import functools
 import time
 
 from falkor_torch.errors import FalkorError, ProtocolError
-from falkor_torch.network.refusals import BusyError
+from falkor_torch.network.refusals import BusyError, may_pass
 from falkor_torch.network.remote import Caller, Remote, pauses
 from falkor_torch.services import sizes
-from falkor_torch.services.notices import Node, Phase, Plan, Report, Status
-from falkor_torch.services.process import Complaints, log
-from falkor_torch.services.station import HEARTBEAT_SECONDS, Station
+from falkor_torch.services.logs import Complaints, log
+from falkor_torch.services.notices import Node, Phase, Places, Plan, Report, Status
+from falkor_torch.services.station import ALIVE_SECONDS, HEARTBEAT_SECONDS, Station
 from falkor_torch.services.tensors import context_of
 
 _REPORT_GAP_SECONDS = 0.05
 
 
 class Branch:
-    """It stores no phase: after a restart it takes no upload until its parent has spoken."""
+    """It stores no phase: after a restart it takes no upload until its parent has spoken.
+
+    Its parent waits for as long as it reports. So it falls silent only when it cannot join the
+    parent's round, or can never deliver its sum.
+    """
 
     def __init__(self, station: Station, caller: Caller) -> None:
         config = station.config
@@ -31,45 +35,45 @@ class Branch:
             id=station.id, parent=key.id, address=str(config.address or config.listen)
         )
         self._complaints = Complaints()
-        self._stuck = False  # on its sum
+        self._cannot_follow = self._cannot_deliver = False
 
     async def follow(self) -> None:
         """Keep this funnel in its parent's round and phase."""
         station, seen, waits = self._station, "", pauses()
         while True:
+            status = None
             try:
                 reply = await self._parent.request("GET", f"/status?seen={seen}", limit=sizes.TREE)
                 status = Status.from_bytes(reply)
                 await self._catch_up(status)
-                seen, waits, station.trouble = status.mark, pauses(), ""
+                seen, waits, station.trouble, self._cannot_follow = status.mark, pauses(), "", False
             except BusyError:
                 await asyncio.sleep(min(next(waits), HEARTBEAT_SECONDS / 4))
             except FalkorError as error:
                 seen, station.trouble = "", str(error)
+                self._cannot_follow |= status is not None or not may_pass(error)
                 self._complaints.make(error)
                 await asyncio.sleep(min(next(waits), HEARTBEAT_SECONDS))
 
     async def report(self) -> None:
-        """Tell the parent of every change below, and at least once a heartbeat.
-
-        A funnel that cannot do its work stays silent, so that its parent goes on without it.
-        """
-        station = self._station
-        while True:
-            report = self._report()
-            try:
-                if station.trouble or self._stuck:
-                    await asyncio.sleep(_REPORT_GAP_SECONDS)
+        """Tell the parent of every change below, and at least once a heartbeat."""
+        async with asyncio.TaskGroup() as group:
+            while True:
+                await asyncio.sleep(_REPORT_GAP_SECONDS)
+                if self._cannot_follow or self._cannot_deliver:
                     continue
-                await self._parent.request("POST", "/reports", [report.to_bytes()])
-                station.reported = time.monotonic()
-                self._complaints.settle()
-            except FalkorError as error:
-                self._complaints.make(error)
-            await asyncio.sleep(_REPORT_GAP_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_SECONDS):
-                    await station.until(functools.partial(self._differs_from, report))
+                report = self._report()
+                # A report on a connection that has died unnoticed must not hold up the next.
+                sending = group.create_task(self._send_report(report))
+                await asyncio.wait([sending], timeout=ALIVE_SECONDS / 2)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        await self._station.until(functools.partial(self._differs_from, report))
+
+    async def allot(self, number: int, leaf: bytes, wanted: Places) -> Places:
+        """Pass a leaf's request for places on towards the root."""
+        path, body = f"/rounds/{number}/places/{leaf.hex()}", [wanted.to_bytes()]
+        return Places.from_bytes(await self._parent.request("POST", path, body, limit=sizes.SMALL))
 
     async def hand_in(self) -> None:
         """Send the sum of each round that is closing."""
@@ -85,10 +89,12 @@ class Branch:
     async def _catch_up(self, status: Status) -> None:
         station, number = self._station, status.number
         if number > station.plan.number and status.phase in {Phase.OPEN, Phase.CLOSING}:
+            if station.current and station.phase.is_running:  # its end was missed
+                station.enter(Phase.IDLE)
             path = f"/rounds/{number}"
             reply = await self._parent.request("GET", f"{path}/plan", limit=sizes.CLIENTS)
             plan, model = Plan.from_bytes(reply), memoryview(b"")
-            if station.id in plan.children_of(self._node.parent):
+            if status.phase is Phase.OPEN and station.id in plan.children_of(self._node.parent):
                 limit = sizes.model(station.job)
                 model = await self._parent.request("GET", f"{path}/model", limit=limit)
                 if await asyncio.to_thread(context_of, model) != plan.context:
@@ -105,31 +111,48 @@ class Branch:
                 f"{station.plan.number}; have the coordinator open a round with a higher number"
             )
 
+    async def _send_report(self, report: Report) -> None:
+        station, sent = self._station, time.monotonic()
+        try:
+            await self._parent.request("POST", "/reports", [report.to_bytes()])
+        except BusyError:
+            return
+        except FalkorError as error:
+            self._complaints.make(error)
+            return
+        station.reported = max(station.reported, sent)
+        station.announce()
+        if not station.trouble:
+            self._complaints.settle()
+
     async def _send_sum(self) -> None:
+        """Offer the sum until the round moves on, as a parent may lose it with its store."""
         station, number = self._station, self._station.plan.number
         if station.id not in station.plan.children_of(self._node.parent):
             return
-        waits = pauses()
+        path = f"/rounds/{number}/sum?token={station.ledger.token.hex()}"
+        waits, complaints, body = pauses(), Complaints(), None
         try:
             while True:
                 try:
-                    body = (await station.collect()).to_buffers()
-                    path = f"/rounds/{number}/sum?token={station.ledger.token.hex()}"
+                    if body is None:
+                        await station.scribe.recover()
+                        self._cannot_deliver = False
+                        body = (await station.collect()).to_buffers()
                     await self._parent.request("PUT", path, body)
-                    return
+                    await asyncio.sleep(ALIVE_SECONDS)
                 except BusyError as busy:  # a restarted parent wants a report first
-                    self._stuck = False
                     await asyncio.sleep(busy.seconds + next(waits))
                 except FalkorError as error:
-                    self._stuck = True
-                    self._complaints.make(error)
+                    if body is not None and not may_pass(error):
+                        self._cannot_deliver = True
+                        log.error("the sum of round %d is refused for good: %s", number, error)
+                        await asyncio.Future()  # until the round moves on
+                    self._cannot_deliver = body is None
+                    complaints.make(error)
                     await asyncio.sleep(next(waits))
-        except asyncio.CancelledError:
-            if self._stuck:
-                log.error("round %d went on without this funnel's sum", number)
-            raise
         finally:
-            self._stuck = False
+            self._cannot_deliver = False
 
     def _report(self) -> Report:
         station = self._station
@@ -138,6 +161,8 @@ class Branch:
             nodes=(self._node, *station.living_nodes()),
             number=station.plan.number,
             clients=station.clients,
+            abstained=station.abstained,
+            is_open=station.is_open,
         )
 
     def _differs_from(self, report: Report) -> bool:

@@ -1,28 +1,26 @@
 """The client that a training loop calls."""
 
 import asyncio
-import functools
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from falkor_torch.aggregation import Client, Job, Result, Round
+from falkor_torch.aggregation import Client, Job, Result, Round, Upload
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import StateDict
 from falkor_torch.errors import FalkorError, NetworkError, ProtocolError, check_type
 from falkor_torch.network import Address
-from falkor_torch.network.refusals import BusyError, GoneError
+from falkor_torch.network.refusals import BusyError, GoneError, MovedOnError
 from falkor_torch.network.remote import Caller, Remote, pauses, persist
 from falkor_torch.services import sizes
-from falkor_torch.services.notices import NO_ROUND, Invitation, Node
+from falkor_torch.services.logs import Complaints, log
+from falkor_torch.services.notices import NO_ROUND, Invitation, Node, Receipt, another_upload_counts
 from falkor_torch.services.tensors import Model, context_of
 from falkor_torch.services.visitor import File, Visitor
 from falkor_torch.wire import Buffer
 
 _BUSY_SECONDS = 30
-_log = logging.getLogger("falkor_torch")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +54,7 @@ class RemoteClient(Visitor):
         self._client = Client(self.job, self.identity)
         self._joined = False
         self._after = NO_ROUND
+        self._submitted = NO_ROUND
         self._last_leaf: Node | None = None
         self._run: Literal["unknown", "over", "live"] = "unknown"
 
@@ -82,23 +81,22 @@ class RemoteClient(Visitor):
     def submit(self, round_: OpenRound, update: StateDict, weight: int = 1) -> bool:
         """Mask an update once, and send those bytes until the funnel has them on its disk.
 
+        Without privacy, a `weight` of 0 abstains: nothing of the update is sent, and the round
+        neither counts this client nor waits for it.
+
         Returns:
-            True if it has. False, with the reason in the log, if the round closed first or already
-            has another upload of this client.
+            True if it has. False, with the reason in the log, if the round closed or filled first,
+            and has no upload of this client.
 
         Raises:
             EncodingError: The update does not fit the job. Nothing was sent.
-            StoreError: The funnel's disk failed. Nothing was counted, so you may submit again.
+            StoreError: The funnel's disk failed. You may submit again.
+            ProtocolError: An earlier `submit` to this round counts, and this one does not.
+            NetworkError: It is unknown whether the update was counted. Send it to no other round.
         """
         check_type("round_", round_, OpenRound)
         upload = self._client.mask(round_._round, update, weight)
-        path, body = f"/uploads/{upload.nonce.hex()}", upload.to_buffers()
-        try:
-            self._block(lambda c: self._ask_leaf(c, round_._leaf, round_.number, "PUT", path, body))
-        except GoneError as error:
-            _log.warning("falkor_torch: the update was not acknowledged: %s", error)
-            return False
-        return True
+        return self._block(lambda caller: self._submit(caller, round_._leaf, upload))
 
     def result(self, round_: OpenRound, *, timeout: float | None = None) -> Result:
         """Wait for a round's result. The root keeps only its latest."""
@@ -110,6 +108,33 @@ class RemoteClient(Visitor):
             await self._ask_root(caller, "POST", "/enrolments", enrolment.to_buffers())
         self._joined = True
 
+    async def _submit(self, caller: Caller, leaf: Node | None, upload: Upload) -> bool:
+        number, path = upload.round.number, f"/uploads/{upload.nonce.hex()}"
+        is_repeat, self._submitted = number <= self._submitted, max(self._submitted, number)
+        faults = Complaints(f"falkor_torch: the upload to round {number} failed: ")
+        try:
+            await self._ask_leaf(caller, leaf, number, faults, "PUT", path, upload.to_buffers())
+            return True
+        except GoneError as error:
+            refusal = error
+        may_have_arrived = is_repeat or bool(faults.last)
+        if may_have_arrived or isinstance(refusal, MovedOnError):
+            path = f"/rounds/{number}/receipt"
+            receipt = Receipt.from_bytes(
+                await self._ask_root(caller, "GET", path, limit=sizes.SMALL)
+            )
+            if receipt.nonce == upload.nonce:
+                return True
+            if receipt.nonce is not None:
+                raise another_upload_counts(upload.client, number)
+            if may_have_arrived and not receipt.known:
+                raise NetworkError(
+                    f"the update may have been counted in round {number}, but the root has no "
+                    f"record of that ({refusal}); train anew for the next round"
+                )
+        log.warning("falkor_torch: the update was not counted: %s", refusal)
+        return False
+
     async def _next_round(self, caller: Caller) -> OpenRound | None:
         while True:
             if not self._joined:
@@ -119,13 +144,13 @@ class RemoteClient(Visitor):
             if (before, self._run) == ("live", "over"):
                 return None
             if (before, self._run) == ("unknown", "over"):
-                _log.warning("falkor_torch: the job's last run has finished; waiting for the next")
+                log.warning("falkor_torch: the job's last run has finished; waiting for the next")
             opened = None
             if invitation.action == "train":
                 try:
                     opened = await self._fetch_model(caller, invitation)
                 except GoneError as error:
-                    _log.warning("falkor_torch: skipping round %d: %s", invitation.number, error)
+                    log.warning("falkor_torch: skipping round %d: %s", invitation.number, error)
             self._after = max(self._after, invitation.number)
             if opened is not None:
                 return opened
@@ -144,8 +169,9 @@ class RemoteClient(Visitor):
 
     async def _fetch_model(self, caller: Caller, invitation: Invitation) -> OpenRound:
         number, leaf = invitation.number, invitation.leaf
+        faults = Complaints(f"falkor_torch: the model of round {number} has not come: ")
         data = await self._ask_leaf(
-            caller, leaf, number, "GET", "/model", limit=sizes.model(self.job)
+            caller, leaf, number, faults, "GET", "/model", limit=sizes.model(self.job)
         )
         if context_of(data) != invitation.context:
             raise ProtocolError(
@@ -161,6 +187,7 @@ class RemoteClient(Visitor):
         caller: Caller,
         leaf: Node | None,
         number: int,
+        faults: Complaints,
         method: str,
         path: str,
         body: Sequence[Buffer] = (),
@@ -168,9 +195,15 @@ class RemoteClient(Visitor):
     ) -> memoryview:
         """Retry for as long as the round is open: a leaf that is away may come back."""
         funnel = self._funnel(caller, leaf)
-        ask = functools.partial(
-            funnel.request, method, f"/rounds/{number}{path}", body, limit=limit
-        )
+
+        async def ask() -> memoryview:
+            try:
+                return await funnel.request(method, f"/rounds/{number}{path}", body, limit=limit)
+            except NetworkError as error:
+                if not isinstance(error, BusyError):
+                    faults.make(error)
+                raise
+
         if leaf is None:
             return await persist(ask, self._patience)
         waits, checked = pauses(), time.monotonic()
@@ -189,7 +222,7 @@ class RemoteClient(Visitor):
         path = f"/invitation?after={number - 1}&now"
         news = Invitation.from_bytes(await self._ask_root(caller, "GET", path, limit=sizes.SMALL))
         if news.number != number:
-            raise GoneError(f"round {number} closed meanwhile ({error})")
+            raise MovedOnError(f"round {number} closed meanwhile ({error})")
 
     def _funnel(self, caller: Caller, node: Node | None) -> Remote:
         if node is None:

@@ -1,8 +1,10 @@
 """What a funnel does for clients."""
 
 import functools
+import itertools
 import os
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+from typing import BinaryIO
 
 import torch
 from aiohttp import web
@@ -12,7 +14,7 @@ from falkor_torch.errors import ProtocolError, StoreError
 from falkor_torch.network.bodies import PIECE_BYTES
 from falkor_torch.network.refusals import BusyError, ForbiddenError, GoneError
 from falkor_torch.network.service import Call, Line, Service
-from falkor_torch.services.notices import NO_ROUND, Invitation, Phase
+from falkor_torch.services.notices import NO_ROUND, Invitation, Phase, another_upload_counts
 from falkor_torch.services.requests import bytes_in, number_in
 from falkor_torch.services.station import Station
 from falkor_torch.wire import Buffer
@@ -24,8 +26,11 @@ _COUNT_BYTES = 8
 class ClientRoutes:
     """Invitations, the global model, and uploads."""
 
-    def __init__(self, service: Service, station: Station) -> None:
+    def __init__(
+        self, service: Service, station: Station, store: Callable[[Upload], Awaitable[None]]
+    ) -> None:
         self._station = station
+        self._store = store
         self._uploading: set[bytes] = set()
         self._service = service
         service.route("GET", "/invitation", self._invite)
@@ -62,28 +67,27 @@ class ClientRoutes:
         return Invitation(action="train", number=plan.number, context=plan.context, leaf=leaf)
 
     async def _give_model(self, call: Call) -> web.StreamResponse:
-        station = self._station
-        station.check_round(number_in(call, "number"))
+        station, number = self._station, number_in(call, "number")
+        await station.scribe.recover()
+        station.check_round(number)
         if call.caller not in station.plan.children_of(station.id):
             self._check_client(call.caller)
-            self._check_open()
+            station.check_open(number)
             if self._nonce_on_disk(call.caller) is not None:
                 raise GoneError("this client has already uploaded to this round")
-        return await send_file(call, station.ledger.model_file)
+        return await send_file(call, await station.scribe.do(station.ledger.open_model, number))
 
     async def _take_upload(self, call: Call) -> None:
         station, client, number = self._station, call.caller, number_in(call, "number")
+        await station.scribe.recover()
         station.check_round(number)
         self._check_client(client)
         nonce = bytes_in(call, "nonce")
         if (known := self._nonce_on_disk(client)) == nonce:
             return  # a retry, whose acknowledgement was lost
         if known is not None:
-            raise GoneError(
-                f"client {client.hex()} has already sent a different upload for round {number}, "
-                "and that one counts"
-            )
-        self._check_open()
+            raise another_upload_counts(client, number)
+        station.check_open(number)
         self._uploading.add(client)
         try:
             await self._receive(call, nonce)
@@ -98,23 +102,28 @@ class ClientRoutes:
             station.job.round(station.plan.number, station.plan.context),
             station.job.words,
         )
-        hollow = Upload(round_.id, call.caller, nonce, torch.empty(0, dtype=torch.int64))
-        head = hollow.to_bytes()[:-_COUNT_BYTES] + words.to_bytes(_COUNT_BYTES, "little")
+        abstention = Upload(round_.id, call.caller, nonce, torch.empty(0, dtype=torch.int64))
+        head = abstention.to_bytes()
         size = len(head) + 8 * words
-        if call.size(size) != size:
-            raise ProtocolError(
-                f"an upload to this job has {size:,} bytes, not {call.size(size):,}; "
-                "send exactly what Upload.to_bytes() returned"
-            )
-        async with call.room(size):
+        abstains = call.size(size) == len(head) and station.job.privacy is None
+        if not abstains:
+            head = head[:-_COUNT_BYTES] + words.to_bytes(_COUNT_BYTES, "little")
+            if call.size(size) != size:
+                raise ProtocolError(
+                    f"an upload to this job has {size:,} bytes, not {call.size(size):,}; "
+                    "send exactly what Upload.to_bytes() returned"
+                )
+        async with call.room(call.size(size)):
             if (found := bytes(await call.read(len(head)))) != head:
                 sent = Upload.from_bytes(found[:-_COUNT_BYTES] + bytes(_COUNT_BYTES))
                 sent.round.check_round(round_.id, "the upload")
                 raise ProtocolError("the upload's client, nonce or length is not the request's")
-            payload = torch.frombuffer(await call.read(8 * words), dtype=torch.int64)
-            station.check_round(round_.number)
-            self._check_open()
-            await station.scribe.add(Upload(round_.id, call.caller, nonce, payload))
+            upload = abstention
+            if not abstains:
+                payload = torch.frombuffer(await call.read(8 * words), dtype=torch.int64)
+                upload = Upload(round_.id, call.caller, nonce, payload)
+            station.check_open(round_.number)
+            await self._store(upload)
 
     def _nonce_on_disk(self, client: bytes) -> bytes | None:
         if client in self._uploading:  # the sum may have it before the disk does
@@ -130,22 +139,22 @@ class ClientRoutes:
                 f"client {client.hex()} is not admitted to round {plan.number}; it must be "
                 "enrolled with every server before a round opens"
             )
-        if (leaf := plan.leaf_of(client)) is not None and leaf.id != self._station.id:
+        leaf = plan.leaf_of(client)
+        if leaf is None and self._station.config.parent is not None:
+            raise ForbiddenError(f"in round {plan.number} the root takes the uploads")
+        if leaf is not None and leaf.id != self._station.id:
             raise ForbiddenError(f"in round {plan.number} this client's leaf is {leaf.address}")
 
-    def _check_open(self) -> None:
-        if self._station.phase is not Phase.OPEN:
-            number = self._station.plan.number
-            raise GoneError(f"round {number} is closed; take part in the next one")
-        self._station.check_in_touch()
 
+async def send_file(call: Call, file: BinaryIO, head: bytes = b"") -> web.StreamResponse:
+    """Reply with `head` and then a file of the store, a piece at a time, and close the file."""
 
-async def send_file(call: Call, path: Path) -> web.StreamResponse:
-    """Reply with a file of the store, a piece at a time."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise StoreError(f"cannot read {path}: {error.strerror}") from None
-    size = os.fstat(file.fileno()).st_size
+    def read() -> bytes:
+        try:
+            return file.read(PIECE_BYTES)
+        except OSError as error:
+            raise StoreError(f"cannot read {file.name}: {error.strerror}; check its disk") from None
+
+    size = len(head) + os.fstat(file.fileno()).st_size
     with file, call.place(Line.DOWNLOAD, "others are downloading; try again", size):
-        return await call.reply(size, iter(lambda: file.read(PIECE_BYTES), b""))
+        return await call.reply(size, itertools.chain([head], iter(read, b"")))

@@ -1,7 +1,7 @@
 """Drives rounds from Python."""
 
 import asyncio
-import logging
+import secrets
 from collections.abc import Collection
 
 from falkor_torch.aggregation import Job, Result
@@ -12,13 +12,12 @@ from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ArgumentError, checked_integer
 from falkor_torch.network.remote import Caller
 from falkor_torch.services import sizes
-from falkor_torch.services.notices import NO_ROUND, Phase, Status
-from falkor_torch.services.tensors import Model, context_of
+from falkor_torch.services.notices import Status
+from falkor_torch.services.tensors import Model
 from falkor_torch.services.visitor import File, Visitor, checked_seconds
 
 _MAX_DEADLINE_SECONDS = 10**9
 _POLL_SECONDS = 0.25
-_log = logging.getLogger("falkor_torch")
 
 
 class Coordinator(Visitor):
@@ -37,7 +36,6 @@ class Coordinator(Visitor):
         super().__init__(job, identity, root, patience=patience)
         if self.identity.public != self.job.coordinator:
             raise ArgumentError(f"{self.identity} is not the job's coordinator; use the root's")
-        self._received = NO_ROUND
 
     def run_round(
         self,
@@ -59,10 +57,7 @@ class Coordinator(Visitor):
         clients: Collection[bytes] | None = None,
         number: int | None = None,
     ) -> int:
-        """Open a round and return its number.
-
-        If the latest round has this model, and this object has not had its result, that round is
-        taken up as it stands. A second mean of the same updates could reveal one of them.
+        """Open a new round and return its number.
 
         Args:
             model: What the clients start from. The round is bound to it.
@@ -70,6 +65,9 @@ class Coordinator(Visitor):
             count: With how many clients it closes sooner. By default, all that may take part.
             clients: The ids of those that may. By default, all that every server has enrolled.
             number: By default, the next.
+
+        Raises:
+            ProtocolError: A round is running. Wait for its `result()`, or call `cancel_round()`.
         """
         job = self.job
         milliseconds = round(
@@ -85,15 +83,9 @@ class Coordinator(Visitor):
             checked_integer("the number of clients", len(clients), job.min_clients, MAX_NUMBER)
         data = Model(model).to_bytes()
         if number is None:
-            status = self.status()
-            unread = status.phase is Phase.DONE and status.number != self._received
-            if (status.phase.is_running or unread) and status.context == context_of(data):
-                _log.warning(
-                    "falkor_torch: taking up round %d, which has this model", status.number
-                )
-                return status.number
-            number = status.number + 1
+            number = self.status().number + 1
         query = f"count={count or 0}&milliseconds={milliseconds}&chosen={len(chosen)}"
+        query += f"&token={secrets.token_hex(16)}"
         path = f"/rounds/{number}?{query}"
         self._block(lambda caller: self._ask_root(caller, "PUT", path, [chosen, data]))
         return number
@@ -104,13 +96,12 @@ class Coordinator(Visitor):
         Raises:
             ProtocolError: The round failed, as with too few clients.
             NetworkError: The timeout has passed.
+            StoreError: The result is damaged on the root's disk.
         """
         chosen = (
             self._latest() if number is None else checked_integer("number", number, 0, MAX_NUMBER)
         )
-        result = self._block(lambda caller: self._fetch_result(caller, chosen), timeout)
-        self._received = max(self._received, chosen)
-        return result
+        return self._block(lambda caller: self._fetch_result(caller, chosen), timeout)
 
     def close_round(self) -> None:
         """Take no more uploads to the latest round."""

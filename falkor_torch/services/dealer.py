@@ -10,7 +10,8 @@ from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.service import Call
 from falkor_torch.services.config import DealerConfig
 from falkor_torch.services.errand import Errand
-from falkor_torch.services.process import Process, log
+from falkor_torch.services.logs import log
+from falkor_torch.services.process import Process
 
 
 def serve(config: DealerConfig) -> None:

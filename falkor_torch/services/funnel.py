@@ -9,6 +9,7 @@ from falkor_torch.services.child_routes import ChildRoutes
 from falkor_torch.services.client_routes import ClientRoutes
 from falkor_torch.services.config import FunnelConfig
 from falkor_torch.services.ledger import Ledger
+from falkor_torch.services.places import LeafPlaces
 from falkor_torch.services.process import Process
 from falkor_torch.services.root import Root
 from falkor_torch.services.root_routes import RootRoutes
@@ -30,13 +31,16 @@ async def _serve(config: FunnelConfig) -> None:
         process.gauge("round", "The latest round", lambda: station.plan.number)
         process.gauge("round_clients", "Its uploads here and below", lambda: station.clients)
         process.gauge("funnels", "The living funnels below", lambda: len(station.living_nodes()))
-        ClientRoutes(process.service, station)
-        ChildRoutes(process.service, station)
         async with Caller(config.identity, config.job.digest) as caller:
             if config.parent is None:
                 root = Root(station, Servers(config.job, config.servers, caller))
                 RootRoutes(process.service, root)
+                ClientRoutes(process.service, station, scribe.add)
+                ChildRoutes(process.service, station, root.allot)
                 await process.serve(root.conduct)
             else:
                 branch = Branch(station, caller)
-                await process.serve(branch.follow, branch.report, branch.hand_in)
+                places = LeafPlaces(station, branch.allot)
+                ClientRoutes(process.service, station, places.add)
+                ChildRoutes(process.service, station, branch.allot)
+                await process.serve(branch.follow, branch.report, branch.hand_in, places.keep)

@@ -6,13 +6,14 @@ leaves the last commit.
 """
 
 import fcntl
+import hashlib
 import os
 import shutil
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -21,28 +22,19 @@ from falkor_torch import files, ops
 from falkor_torch.aggregation import Cohort, Funnel, Job, MaskedSum, Upload
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import MEMBER_BYTES
-from falkor_torch.database import Database, Schema
+from falkor_torch.aggregation.round_id import MAX_NUMBER
+from falkor_torch.database import Database
 from falkor_torch.errors import FalkorError, ProtocolError, StoreError
-from falkor_torch.network.refusals import GoneError
-from falkor_torch.services.notices import NO_ROUND, Phase, Plan
+from falkor_torch.network.refusals import BusyError, ForbiddenError, GoneError, MovedOnError
+from falkor_torch.services.notices import NO_ROUND, Phase, Places, Plan, Receipt
+from falkor_torch.services.receipts import Receipts
+from falkor_torch.services.store_schema import schema
 from falkor_torch.wire import Buffer
 
-_SCHEMA = Schema(
-    b"FLKF",
-    [
-        (
-            "CREATE TABLE owner (job BLOB NOT NULL, funnel BLOB NOT NULL, token BLOB NOT NULL)",
-            "CREATE TABLE plan (json BLOB NOT NULL)",
-            "CREATE TABLE phase (phase TEXT NOT NULL, detail TEXT NOT NULL)",
-            "CREATE TABLE commits (serial INTEGER PRIMARY KEY, checksums BLOB NOT NULL)",
-            "CREATE TABLE members (child BLOB, members BLOB NOT NULL)",
-            "CREATE TABLE published (round INTEGER NOT NULL, clients BLOB NOT NULL)",
-        ),
-        (),  # the seal
-    ],
-    if_lost="delete its folder, and lose the open round",
-)
 _CHECKSUMS = struct.Struct("<qq")
+NOT_A_READER = "a result is only for the coordinator, and the clients admitted to its round"
+_ROUND_TABLES = ("plan", "phase", "commits", "members", "abstentions", "places")
+_LOADED_TABLES = ("plan", "phase", "commits", "members", "abstentions", "published", "receipts")
 
 
 class ChildSum(NamedTuple):
@@ -52,14 +44,23 @@ class ChildSum(NamedTuple):
     total: MaskedSum
 
 
+class Publication(NamedTuple):
+    """The result file's round, the clients that were admitted to it, and its hash."""
+
+    number: int = NO_ROUND
+    readers: ClientSet = ClientSet()
+    digest: bytes = b""
+
+
 class Ledger:
     """One thread at a time may call its methods. Its attributes show only what is on the disk.
 
     Attributes:
         clients: How many are in the sum.
+        abstentions: The nonces of the clients that have abstained here.
         children: Those whose sums are in it.
         token: Tells this store from that of a second funnel with the same identity.
-        published: The round of the result file, and the clients that are in that result.
+        published: What the result file is.
     """
 
     def __init__(self, folder: Path, job: Job, funnel: bytes) -> None:
@@ -70,6 +71,10 @@ class Ledger:
         self._id = funnel
         self._funnel: Funnel | None = None
         self._serial = 0
+        self.plan = Plan()
+        self.abstentions: dict[bytes, bytes] = {}
+        self._cure = f"delete the folder {folder}, and lose its open round"
+        self._checked: dict[Path, object] = {}
         self.children: frozenset[bytes] = frozenset()
         with self._reporting_errors(), ExitStack() as held:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -79,9 +84,11 @@ class Ledger:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StoreError(f"another funnel is using {folder}; give each its own") from None
-            self._database = Database(folder / "funnel.sqlite", _SCHEMA)
-            held.callback(self._database.close)
-            self.token = self._claim()
+            with self._reporting_damage():
+                tables = schema(self.result_file, job.max_clients, self._cure)
+                self._database = Database(folder / "funnel.sqlite", tables)
+                held.callback(self._database.close)
+                self.token = self._claim()
             for draft in folder.glob(".unfinished-*"):
                 shutil.rmtree(draft)
             for serial in (0, 1):
@@ -91,10 +98,24 @@ class Ledger:
             self._load()
             self._held = held.pop_all()
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether a round's sum is in memory."""
+        return self._funnel is not None
+
     def nonce_of(self, client: bytes) -> bytes | None:
         """Return the nonce of a client's upload. Any thread may ask, unless that is in `add`."""
         funnel = self._funnel
-        return None if funnel is None else funnel.nonce_of(client)
+        if funnel is None and self.plan.number != NO_ROUND:
+            raise BusyError("the funnel is reading its store")
+        return self.abstentions.get(client) or (None if funnel is None else funnel.nonce_of(client))
+
+    def receipt(self, client: bytes, number: int) -> Receipt:
+        """Tell whether a round, which takes no more uploads or sums, has a client."""
+        if number != self.plan.number:
+            return self._receipts.of(client, number)
+        self.recover()
+        return Receipt(nonce=self.nonce_of(client))
 
     def begin(self, plan: Plan, model: Buffer) -> None:
         """Open a round in place of the last."""
@@ -102,7 +123,8 @@ class Ledger:
             files.write_whole(self.model_file, [model], replace=True)
         self._funnel = None
         with self._database.transaction():
-            for table in ("plan", "phase", "commits", "members"):
+            self._keep_receipts(plan.number)
+            for table in _ROUND_TABLES:
                 self._database.execute(f"DELETE FROM {table}")
             self._database.execute("INSERT INTO plan VALUES (?)", plan.to_bytes())
             self._database.execute("INSERT INTO phase VALUES (?, '')", Phase.OPEN)
@@ -123,68 +145,155 @@ class Ledger:
         """
         funnel = self._intact_funnel()
         outcomes: list[FalkorError | None] = []
-        rows = []
+        rows: list[tuple[bytes | None, bytes]] = []
+        abstentions: dict[bytes, bytes] = {}
         for item in group:
             try:
-                rows += self._fold(funnel, item)
+                if isinstance(item, ChildSum):
+                    funnel.merge(item.total)
+                    rows.append((item.child, item.total.cohort.members))
+                elif item.abstains:
+                    abstentions[item.client] = item.nonce
+                else:
+                    rows += self._fold(funnel, item)
                 outcomes.append(None)
             except ProtocolError as error:
                 outcomes.append(error)
         try:
-            if rows:
-                self._commit(funnel, rows)
+            if rows or abstentions:
+                self._commit(funnel, rows, abstentions)
         except StoreError:
             self._funnel = None  # it has more than the disk does
             raise
         return outcomes
 
+    def allot(self, number: int, leaf: bytes, wanted: Places) -> Places:
+        """Set a leaf's part of `max_clients` to what it wants, or to all that the others leave.
+
+        The serial keeps a delayed request from undoing a later one.
+        """
+        if number != self.plan.number:
+            raise MovedOnError(f"round {number} is over")
+        with self._database.transaction():
+            serial, others = self._database.execute(
+                "SELECT coalesce((SELECT serial FROM places WHERE leaf = ?), 0),"
+                " coalesce((SELECT sum(count) FROM places WHERE leaf != ?), 0)",
+                leaf,
+                leaf,
+            ).fetchone()
+            if wanted.serial != serial or wanted.count is None:
+                return Places(serial=serial, count=None)
+            count = min(wanted.count, self._job.max_clients - others)
+            self._database.execute("REPLACE INTO places VALUES (?, ?, ?)", leaf, serial + 1, count)
+        return Places(serial=serial + 1, count=count)
+
     def total(self) -> MaskedSum:
         """Close the sum."""
         return self._intact_funnel().close()
 
-    def publish(self, result: Iterable[Buffer], cohort: Cohort) -> None:
-        """Keep a result in place of the last."""
-        with self._reporting_errors():
-            files.write_whole(self.result_file, result, replace=True)
-        number, clients = cohort.round.number, ClientSet(cohort.ids().tobytes())
+    def publish(self, result: Sequence[Buffer]) -> None:
+        """Keep the round's result in place of the last."""
+        digest = hashlib.sha256()
+        for buffer in result:
+            digest.update(buffer)
+        published = Publication(self.plan.number, self.plan.clients, digest.digest())
+        # The row goes first, so that the last result's readers never have a claim to this file.
         with self._database.transaction():
             self._database.execute("DELETE FROM published")
-            self._database.execute("INSERT INTO published VALUES (?, ?)", number, clients.packed)
-        self.published = number, clients
+            row = published.number, published.readers.packed, published.digest
+            self._database.execute("INSERT INTO published VALUES (?, ?, ?)", *row)
+        self.published = published
+        with self._reporting_errors():
+            files.write_whole(self.result_file, result, replace=True)
+
+    def open_model(self, number: int) -> BinaryIO:
+        """Open a round's model, if it is whole."""
+        if number != self.plan.number:
+            raise MovedOnError(f"round {number} is over")
+        cure = f"have the coordinator end round {number}, and open another"
+        return self._open_whole(self.model_file, self.plan.context, cure)
+
+    def open_result(self, number: int, client: bytes | None) -> tuple[BinaryIO, bytes]:
+        """Open a round's result, for a client or else the coordinator. Return its hash too."""
+        latest, readers, digest = self.published
+        if latest < number:
+            raise GoneError(f"round {number} failed, and has no result")
+        if latest > number:
+            raise GoneError(f"the root keeps only its latest result, of round {latest}")
+        if client is not None and client not in readers:
+            raise ForbiddenError(NOT_A_READER)
+        cure = f"the result of round {number} is lost, so open another round"
+        return self._open_whole(self.result_file, digest, cure), digest
 
     def recover(self) -> None:
         """Read the sum back, if a commit has failed."""
-        if self._funnel is None:
+        if not self.is_loaded:
             self._load()
 
     def close(self) -> None:
         """Release the folder."""
         self._held.close()
 
-    def _fold(self, funnel: Funnel, item: Upload | ChildSum) -> list[tuple[bytes | None, bytes]]:
-        if isinstance(item, ChildSum):
-            funnel.merge(item.total)
-            return [(item.child, item.total.cohort.members)]
+    def _fold(self, funnel: Funnel, upload: Upload) -> list[tuple[bytes | None, bytes]]:
         before = funnel.clients
-        if before >= self._room and funnel.nonce_of(item.client) is None:
-            raise GoneError(f"round {self.plan.number} is full; take part in the next one")
-        funnel.add(item)
-        return [(None, item.client + item.nonce)] * (funnel.clients - before)
+        if before >= self._job.max_clients and funnel.nonce_of(upload.client) is None:
+            raise round_is_full(self.plan.number)
+        funnel.add(upload)
+        return [(None, upload.client + upload.nonce)] * (funnel.clients - before)
 
-    def _commit(self, funnel: Funnel, rows: list[tuple[bytes | None, bytes]]) -> None:
-        serial = self._serial + 1
-        with self._reporting_errors(), self._sum_file(serial).open("r+b") as file:
-            file.write(funnel.words.numpy().data)
-            file.flush()
-            os.fdatasync(file.fileno())
-        checksums = _CHECKSUMS.pack(*ops.fold(funnel.words))
+    def _commit(
+        self,
+        funnel: Funnel,
+        rows: list[tuple[bytes | None, bytes]],
+        abstentions: dict[bytes, bytes],
+    ) -> None:
+        serial = self._serial + bool(rows)
+        if rows:
+            with self._reporting_errors(), self._sum_file(serial).open("r+b") as file:
+                file.write(funnel.words.numpy().data)
+                file.flush()
+                os.fdatasync(file.fileno())
         with self._database.transaction():
-            self._database.execute("DELETE FROM commits")
-            self._database.execute("INSERT INTO commits VALUES (?, ?)", serial, checksums)
+            if rows:
+                checksums = _CHECKSUMS.pack(*ops.fold(funnel.words))
+                self._database.execute("DELETE FROM commits")
+                self._database.execute("INSERT INTO commits VALUES (?, ?)", serial, checksums)
             for row in rows:
                 self._database.execute("INSERT INTO members VALUES (?, ?)", *row)
+            for abstention in abstentions.items():
+                self._database.execute("INSERT INTO abstentions VALUES (?, ?)", *abstention)
         self._serial, self.clients = serial, funnel.clients
+        self.abstentions |= abstentions
         self.children |= {child for child, _ in rows if child is not None}
+
+    def _keep_receipts(self, next_round: int) -> None:
+        """Only the root knows who was counted, as a sum may never have reached it."""
+        if self._job.coordinator is None or self._job.coordinator.id != self._id:
+            return
+        rows = self._database.execute("SELECT members FROM members")
+        receipts = self._receipts.after(self.plan.number, b"".join(row[0] for row in rows))
+        since = next_round if self.plan.number == NO_ROUND else receipts.since
+        self._database.execute("DELETE FROM receipts")
+        self._database.execute("INSERT INTO receipts VALUES (?, ?)", since, receipts.packed)
+
+    def _open_whole(self, path: Path, digest: bytes, cure: str) -> BinaryIO:
+        """Hash a file whenever it has changed, and not for each of its readers."""
+        try:
+            with ExitStack() as on_failure:
+                file = on_failure.enter_context(path.open("rb"))
+                facts = os.fstat(file.fileno())
+                version = (digest, facts.st_ino, facts.st_ctime_ns, facts.st_size)
+                if self._checked.get(path) != version:
+                    if hashlib.file_digest(file, "sha256").digest() != digest:
+                        raise StoreError(f"{path} is damaged; {cure}")
+                    self._checked[path] = version
+                    file.seek(0)
+                on_failure.pop_all()
+        except OSError as error:
+            raise StoreError(
+                f"cannot read {path}: {error.strerror}; mend that, or {cure}"
+            ) from None
+        return file
 
     def _intact_funnel(self) -> Funnel:
         self.recover()
@@ -194,27 +303,29 @@ class Ledger:
 
     def _load(self) -> None:
         with self._database.reporting_errors():
-            plans, phases, commits, rows, published = (
+            plans, phases, commits, rows, abstentions, published, receipts = (
                 self._database.execute(f"SELECT * FROM {table}").fetchall()
-                for table in ("plan", "phase", "commits", "members", "published")
+                for table in _LOADED_TABLES
             )
-        number, clients = published[0] if published else (NO_ROUND, b"")
-        self.published = number, ClientSet(clients)
-        plan = Plan.from_bytes(plans[0][0]) if plans else Plan()
-        self._serial = commits[0][0] if commits else 0
-        self._room = plan.room_at(self._id, self._job.max_clients)
-        funnel = None
-        if plan.number != NO_ROUND:
-            funnel = Funnel(self._job.round(plan.number, plan.context))
-            if commits:
-                members = np.frombuffer(b"".join(row[1] for row in rows), f"S{MEMBER_BYTES}")
-                cohort = Cohort(funnel.round.id, np.sort(members).tobytes())
-                funnel.merge(MaskedSum(cohort, self._read_sum(commits[0][1])))
+        with self._reporting_damage():
+            self.published = Publication()
+            for number, readers, digest in published:
+                self.published = Publication(number, ClientSet(readers), digest)
+            self._receipts = Receipts(*receipts[0]) if receipts else Receipts(MAX_NUMBER)
+            plan = Plan.from_bytes(plans[0][0]) if plans else Plan()
+            self._serial = commits[0][0] if commits else 0
+            funnel = None
+            if plan.number != NO_ROUND:
+                funnel = Funnel(self._job.round(plan.number, plan.context))
+                if commits or rows:
+                    members = np.frombuffer(b"".join(row[1] for row in rows), f"S{MEMBER_BYTES}")
+                    cohort = Cohort(funnel.round.id, np.sort(members).tobytes())
+                    funnel.merge(MaskedSum(cohort, self._read_sum(commits[0][1])))
+            phase, self.detail = phases[0] if phases else (Phase.IDLE, "")
+            self.phase = Phase(phase)
         self.clients = 0 if funnel is None else funnel.clients
+        self.abstentions = dict(abstentions)
         self.children = frozenset(child for child, _ in rows if child is not None)
-        self.phase, self.detail = (
-            (Phase(phases[0][0]), phases[0][1]) if phases else (Phase.IDLE, "")
-        )
         self.plan, self._funnel = plan, funnel
 
     def _read_sum(self, checksums: bytes) -> torch.Tensor:
@@ -222,7 +333,7 @@ class Ledger:
         with self._reporting_errors(), path.open("rb") as file:
             file.readinto(words.numpy().data)
         if _CHECKSUMS.pack(*ops.fold(words)) != checksums:
-            raise StoreError(f"{path} is damaged; delete {self._folder}, and lose its open round")
+            raise StoreError(f"{path} is damaged; {self._cure}")
         return words
 
     def _claim(self) -> bytes:
@@ -230,6 +341,8 @@ class Ledger:
         with self._database.transaction():
             found = self._database.execute("SELECT * FROM owner").fetchone()
             if found is None:
+                if self.model_file.exists():  # which only a claimed store writes
+                    raise StoreError(f"{self._folder} has lost its database; {self._cure}")
                 found = (*owner, os.urandom(16))
                 self._database.execute("INSERT INTO owner VALUES (?, ?, ?)", *found)
         if found[:2] != owner:
@@ -240,6 +353,14 @@ class Ledger:
         return self._folder / f"sum-{serial % 2}"
 
     @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        """Rows can make no sense if they were damaged before the seal, or since its check."""
+        try:
+            yield
+        except (ProtocolError, ValueError, TypeError, IndexError) as error:
+            raise StoreError(f"the funnel's database is damaged; {self._cure}") from error
+
+    @contextmanager
     def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
@@ -248,3 +369,8 @@ class Ledger:
                 f"cannot use the funnel's store {self._folder}: {error.strerror}. Check the path, "
                 "its permissions and the free space."
             ) from error
+
+
+def round_is_full(number: int) -> GoneError:
+    """Return the refusal of an upload past the job's `max_clients`."""
+    return GoneError(f"round {number} is full; take part in the next one")

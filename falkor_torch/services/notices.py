@@ -66,12 +66,42 @@ class Node(Notice):
 
 
 class Report(Notice):
-    """A child's sign of life: its store's token, its subtree, and that subtree's uploads."""
+    """A child's sign of life: its store's token, its subtree, and that subtree's uploads.
+
+    Attributes:
+        is_open: Whether the child takes its round to be open.
+    """
 
     token: bytes
     nodes: tuple[Node, ...]
     number: _Number
     clients: _Count
+    abstained: _Count = 0
+    is_open: bool = False
+
+
+class Places(Notice):
+    """A leaf's part of the job's `max_clients`, as it asks for it or as the root has set it.
+
+    Attributes:
+        serial: How many times the root has set it in this round.
+        count: None in the reply to a request whose serial was stale.
+    """
+
+    serial: _Count
+    count: _Count | None
+
+
+class Receipt(Notice):
+    """Whether a round's sum has a client.
+
+    Attributes:
+        known: False if the root cannot tell.
+        nonce: That of the client's upload, if the sum has one.
+    """
+
+    known: bool = True
+    nonce: bytes | None = None
 
 
 class Status(Notice):
@@ -81,6 +111,7 @@ class Status(Notice):
         number: The latest round, or -1.
         context: The hash of its global model.
         clients: How many clients have uploaded to it.
+        abstained: How many more have abstained, with a weight of 0.
         funnels: Those below this one that are alive.
         detail: What the round is waiting for, or why it failed.
     """
@@ -89,6 +120,7 @@ class Status(Notice):
     context: bytes = Field(repr=False)
     phase: Phase
     clients: _Count
+    abstained: _Count = 0
     funnels: tuple[Node, ...]
     detail: str
 
@@ -122,6 +154,7 @@ class Plan(Notice):
         count: With how many clients the round closes.
         deadline: When it closes at the latest, by the root's clock.
         metadata: The module versions of the global model, which a safetensors file cannot give.
+        token: Names the coordinator's call, so that its retry opens no second round.
     """
 
     number: _Number = NO_ROUND
@@ -132,6 +165,7 @@ class Plan(Notice):
     count: _Count = 0
     deadline: float = 0
     metadata: str = "{}"
+    token: bytes = b""
 
     @cached_property
     def clients(self) -> ClientSet:
@@ -148,13 +182,18 @@ class Plan(Notice):
         """Deal the admitted clients to the leaves in turn."""
         return self.leaves[self.clients.rank(client) % len(self.leaves)] if self.leaves else None
 
-    def room_at(self, funnel: bytes, max_clients: int) -> int:
-        """Share out the job's limit, so that no parent has to refuse a sum for its size."""
-        places = [leaf.id for leaf in self.leaves]
-        if funnel not in places:
-            return max_clients
-        return len(range(places.index(funnel), max_clients, len(places)))
+    def is_leaf(self, funnel: bytes) -> bool:
+        """Tell whether a funnel is one of the `leaves`."""
+        return any(leaf.id == funnel for leaf in self.leaves)
 
     def children_of(self, funnel: bytes) -> set[bytes]:
         """Return those that owe this funnel a sum."""
         return {node.id for node in self.nodes if node.parent == funnel}
+
+
+def another_upload_counts(client: bytes, number: int) -> ProtocolError:
+    """Return the refusal of a client's second upload."""
+    return ProtocolError(
+        f"client {client.hex()} has already sent a different upload for round {number}, and that "
+        "one counts; go on to the next round"
+    )

@@ -1,7 +1,6 @@
 """What every service has: health, metrics, and a clean stop."""
 
 import asyncio
-import logging
 import signal
 from collections.abc import Callable, Coroutine
 
@@ -10,8 +9,7 @@ from aiohttp import web
 
 from falkor_torch.network.service import Service
 from falkor_torch.services.config import Config
-
-log = logging.getLogger("falkor_torch")
+from falkor_torch.services.logs import log
 
 
 class Process:
@@ -56,20 +54,3 @@ class Process:
     async def _metrics(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": prometheus.CONTENT_TYPE_LATEST}
         return web.Response(body=prometheus.generate_latest(self._registry), headers=headers)
-
-
-class Complaints:
-    """Logs a lasting fault once, and not at every retry."""
-
-    def __init__(self) -> None:
-        self._last = ""
-
-    def make(self, error: Exception) -> None:
-        """Log a fault, unless it is the last one again."""
-        if str(error) != self._last:
-            self._last = str(error)
-            log.warning("%s (trying again)", error)
-
-    def settle(self) -> None:
-        """Note that all is well."""
-        self._last = ""

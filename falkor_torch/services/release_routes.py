@@ -10,7 +10,7 @@ from falkor_torch.network.service import Call, Service
 from falkor_torch.services import sizes
 from falkor_torch.services.config import ServerConfig
 from falkor_torch.services.errand import Errand
-from falkor_torch.services.process import log
+from falkor_torch.services.logs import log
 from falkor_torch.services.requests import bytes_in
 from falkor_torch.wire import Buffer
 

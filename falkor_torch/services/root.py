@@ -8,11 +8,11 @@ import time
 
 from falkor_torch.aggregation import reconstruct
 from falkor_torch.aggregation.client_set import ClientSet
-from falkor_torch.errors import IntegrityError, NetworkError, ProtocolError, StoreError
-from falkor_torch.network.refusals import ForbiddenError
+from falkor_torch.errors import FalkorError, ProtocolError
+from falkor_torch.network.refusals import may_pass
 from falkor_torch.network.remote import pauses
-from falkor_torch.services.notices import Phase, Plan
-from falkor_torch.services.process import Complaints
+from falkor_torch.services.logs import Complaints
+from falkor_torch.services.notices import Phase, Places, Plan
 from falkor_torch.services.servers import Servers
 from falkor_torch.services.station import ALIVE_SECONDS, Station
 from falkor_torch.services.tensors import Published, context_of, metadata_of
@@ -28,15 +28,24 @@ class Root:
         self._lock = asyncio.Lock()
 
     async def open(
-        self, number: int, model: Buffer, sample: ClientSet | None, count: int, seconds: float
+        self,
+        number: int,
+        token: bytes,
+        model: Buffer,
+        sample: ClientSet | None,
+        count: int,
+        seconds: float,
     ) -> None:
-        """Open a round, which closes with `count` clients (0 for all) or after `seconds`."""
+        """Open a round, which closes with `count` clients (0 for all) or after `seconds`.
+
+        The same `token` again is a retry, and changes nothing.
+        """
         station, job = self.station, self.station.job
         context = await asyncio.to_thread(context_of, model)
         async with self._lock:
             latest = station.plan.number
-            if (number, context) == (latest, station.plan.context):
-                return  # a retry, whose acknowledgement was lost
+            if (number, token) == (latest, station.plan.token):
+                return
             self._check_between_rounds()
             if number <= latest:
                 raise ProtocolError(f"round {latest} has been opened; use a higher number")
@@ -58,9 +67,14 @@ class Root:
                 count=min(count or job.max_clients, len(clients)),
                 deadline=time.time() + seconds,
                 metadata=metadata_of(model),
+                token=token,
             )
             await station.scribe.do(station.ledger.begin, plan, model)
             station.enter(Phase.OPEN, f"{len(clients):,} clients may upload")
+
+    async def allot(self, number: int, leaf: bytes, wanted: Places) -> Places:
+        """Set a leaf's part of `max_clients`."""
+        return await self.station.scribe.do(self.station.ledger.allot, number, leaf, wanted)
 
     async def close(self, number: int) -> None:
         """Take no more uploads."""
@@ -93,11 +107,11 @@ class Root:
             try:
                 try:
                     await self._advance(number)
-                except ForbiddenError:  # a mistake in someone's config, which can be mended
-                    raise
-                except (ProtocolError, IntegrityError) as error:
+                except FalkorError as error:
+                    if may_pass(error):
+                        raise
                     await self.fail(number, str(error))
-            except (ForbiddenError, NetworkError, StoreError) as error:
+            except FalkorError as error:
                 complaints.make(error)
                 self.station.detail = str(error)
                 await asyncio.sleep(next(waits))
@@ -107,17 +121,16 @@ class Root:
         if station.phase is Phase.OPEN:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(plan.deadline - time.time()):
-                    await station.until(
-                        lambda: station.phase is not Phase.OPEN or station.clients >= plan.count
-                    )
+                    await station.until(lambda: not station.is_open or self._has_enough())
             await self.close(number)
         elif station.phase is Phase.CLOSING:
             clients = len((await station.collect()).cohort)
             if clients < job.min_clients:
+                abstained = f" and {station.abstained:,} abstained" * bool(station.abstained)
                 raise ProtocolError(
-                    f"{clients:,} clients uploaded in time, but the job has min_clients "
+                    f"{clients:,} clients uploaded in time{abstained}, but the job has min_clients "
                     f"{job.min_clients:,}; see the clients' and the funnels' logs, or give the "
-                    "next round a later deadline"
+                    "next round more clients or a later deadline"
                 )
             await self._move(number, {Phase.CLOSING}, Phase.SEALED, f"{clients:,} clients")
         else:
@@ -128,7 +141,7 @@ class Root:
             published = Published.of(job, number, result)
             if job.layout.metadata == "{}" and not job.works_on_shares:
                 published.tensors._metadata = json.loads(plan.metadata)  # type: ignore[attr-defined]
-            await station.scribe.do(station.ledger.publish, published.to_buffers(), total.cohort)
+            await station.scribe.do(station.ledger.publish, published.to_buffers())
             await self._move(number, {Phase.SEALED}, Phase.DONE)
 
     async def _move(self, number: int, from_: set[Phase], to: Phase, detail: str = "") -> None:
@@ -145,6 +158,10 @@ class Root:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(station.started + ALIVE_SECONDS - time.monotonic()):
                 await station.until(lambda: len(station.living_nodes()) == others)
+
+    def _has_enough(self) -> bool:
+        plan, clients = self.station.plan, self.station.clients
+        return clients >= min(plan.count, len(plan.clients) - self.station.abstained)
 
     def _is_over(self, number: int) -> bool:
         return self.station.plan.number != number or not self.station.phase.is_running

@@ -5,12 +5,13 @@ from aiohttp import web
 from falkor_torch.aggregation import Enrolment
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.errors import ProtocolError
-from falkor_torch.network.refusals import ForbiddenError, GoneError
+from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.service import Call, Line, Service
 from falkor_torch.services import sizes
 from falkor_torch.services.client_routes import send_file
-from falkor_torch.services.notices import Phase
-from falkor_torch.services.requests import is_coordinator, number_in
+from falkor_torch.services.ledger import NOT_A_READER
+from falkor_torch.services.notices import Phase, Receipt
+from falkor_torch.services.requests import bytes_in, is_coordinator, number_in
 from falkor_torch.services.root import Root
 from falkor_torch.wire import Buffer
 
@@ -27,6 +28,7 @@ class RootRoutes:
         service.route("POST", "/rounds/{number}/close", self._close)
         service.route("POST", "/rounds/{number}/cancel", self._cancel)
         service.route("GET", "/rounds/{number}/result", self._give_result)
+        service.route("GET", "/rounds/{number}/receipt", self._give_receipt)
         service.route("POST", "/finish", self._finish)
 
     async def _relay_enrolment(self, call: Call) -> None:
@@ -47,9 +49,10 @@ class RootRoutes:
         number, count, milliseconds, chosen = (
             number_in(call, name) for name in ("number", "count", "milliseconds", "chosen")
         )
+        token = bytes_in(call, "token")
         async with call.body(sizes.CLIENTS + sizes.model(self._station.job)) as body:
             sample = ClientSet(bytes(body[:chosen])) if chosen else None
-            await self._root.open(number, body[chosen:], sample, count, milliseconds / 1000)
+            await self._root.open(number, token, body[chosen:], sample, count, milliseconds / 1000)
 
     async def _close(self, call: Call) -> None:
         self._check_coordinator(call)
@@ -64,28 +67,38 @@ class RootRoutes:
         await self._root.finish()
 
     async def _give_result(self, call: Call) -> web.StreamResponse:
-        """Wait for a round to end, and reply with its result."""
+        """Wait for a round to end, and reply with its result's hash and then that result."""
         station, number = self._station, number_in(call, "number")
-        line = Line.PARTNER if is_coordinator(call, station.job) else Line.NEWS
-        readers = (station.plan.clients, station.ledger.published[1])
-        if line is Line.NEWS and not any(call.caller in each for each in readers):
-            raise ForbiddenError("a result is for the coordinator and for its round's clients")
+        client = None if is_coordinator(call, station.job) else call.caller
         if number > station.plan.number:
             raise ProtocolError(f"round {number} has not been opened")
-
-        def has_ended() -> bool:
-            return station.plan.number > number or not station.phase.is_running
-
-        if not has_ended():
-            async with call.waiting(f"round {number} is {station.phase}", line):
-                await station.until_turn(has_ended)
+        if client and number == station.plan.number and client not in station.plan.clients:
+            raise ForbiddenError(NOT_A_READER)
+        await self._until_past(call, number, {Phase.OPEN, Phase.CLOSING, Phase.SEALED})
         if station.plan.number == number and station.phase is Phase.FAILED:
             raise ProtocolError(f"round {number} failed: {station.detail}")
-        if (published := station.ledger.published[0]) < number:
-            raise GoneError(f"round {number} failed, and has no result")
-        if published > number:
-            raise GoneError(f"the root keeps only its latest result, of round {published}")
-        return await send_file(call, station.ledger.result_file)
+        file, digest = await station.scribe.do(station.ledger.open_result, number, client)
+        return await send_file(call, file, digest)
+
+    async def _give_receipt(self, call: Call) -> list[Buffer]:
+        """Wait until a round's cohort is fixed, and tell the caller whether it is in it."""
+        station, number = self._station, number_in(call, "number")
+        if number > station.plan.number:  # the root has lost its store
+            return [Receipt(known=False).to_bytes()]
+        if call.caller in station.plan.clients:
+            await self._until_past(call, number, {Phase.OPEN, Phase.CLOSING})
+        return [(await station.scribe.do(station.ledger.receipt, call.caller, number)).to_bytes()]
+
+    async def _until_past(self, call: Call, number: int, phases: set[Phase]) -> None:
+        station = self._station
+        line = Line.PARTNER if is_coordinator(call, station.job) else Line.NEWS
+
+        def is_past() -> bool:
+            return station.plan.number > number or station.phase not in phases
+
+        if not is_past():
+            async with call.waiting(f"round {number} is {station.phase}", line):
+                await station.until_turn(is_past)
 
     def _check_coordinator(self, call: Call) -> None:
         if not is_coordinator(call, self._station.job):

@@ -33,6 +33,11 @@ class Scribe:
         self._thread.submit(self._commit_waiting)
         await asyncio.shield(asyncio.wrap_future(outcome))
 
+    async def recover(self) -> None:
+        """Read the sum back if a commit has failed, and otherwise wait for no other work."""
+        if not self.ledger.is_loaded:
+            await self.do(self.ledger.recover)
+
     def _commit_waiting(self) -> None:
         group = [self._waiting.popleft() for _ in range(len(self._waiting))]
         errors: list[Exception | None]

@@ -19,8 +19,9 @@ from falkor_torch.network.service import Call, Handler, Reply
 from falkor_torch.services import sizes
 from falkor_torch.services.config import ServerConfig
 from falkor_torch.services.errand import Errand
+from falkor_torch.services.logs import log
 from falkor_torch.services.notices import NO_ROUND
-from falkor_torch.services.process import Process, log
+from falkor_torch.services.process import Process
 from falkor_torch.services.release_routes import ReleaseRoutes
 from falkor_torch.services.requests import is_coordinator, number_in
 from falkor_torch.wire import Buffer

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import hashlib
 import math
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,13 +11,13 @@ from typing import TypeAlias, TypeVar
 from falkor_torch import files
 from falkor_torch.aggregation import Job, Result
 from falkor_torch.crypto import Identity
-from falkor_torch.errors import ArgumentError, NetworkError, ProtocolError, check_type
+from falkor_torch.errors import ArgumentError, NetworkError, ProtocolError, StoreError, check_type
 from falkor_torch.network import Address
 from falkor_torch.network.blocking import block_on
 from falkor_torch.network.remote import Caller, Remote, persist
 from falkor_torch.services import sizes
 from falkor_torch.services.tensors import Published
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import DIGEST_BYTES, Buffer
 
 T = TypeVar("T")
 
@@ -67,7 +68,11 @@ class Visitor:
 
     async def _fetch_result(self, caller: Caller, number: int) -> Result:
         path, limit = f"/rounds/{number}/result", sizes.model(self.job)
-        published = Published.from_bytes(await self._ask_root(caller, "GET", path, limit=limit))
+        reply = await self._ask_root(caller, "GET", path, limit=limit)
+        digest, data = reply[:DIGEST_BYTES], reply[DIGEST_BYTES:]
+        if hashlib.sha256(data).digest() != digest:  # since the root last checked it
+            raise StoreError(f"the root's result of round {number} is damaged; open another round")
+        published = Published.from_bytes(data)
         if published.number != number:
             raise ProtocolError(
                 f"the root sent the result of round {published.number}, not {number}"

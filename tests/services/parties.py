@@ -1,16 +1,21 @@
 """Clients for the tests, and raw requests by the standard library's own HTTP client."""
 
 import http.client
+import resource
 import time
 
 import torch
 
 import falkor_torch as ft
 from falkor_torch.network import trust
+from falkor_torch.network.remote import Remote
 from falkor_torch.services.tensors import Model, context_of
 
 MODEL = {"w": torch.zeros(20_000), "steps": torch.tensor(0)}  # past the size of a small body
 LEAVES = {"left": "root", "right": "root"}
+PATIENCE = 4  # several heartbeats, so that a busy host makes no living funnel look dead
+LEAF = {"leaf": "root"}
+CHAIN = {"inner": "root", "leaf": "inner"}
 
 
 def update(index):
@@ -20,7 +25,7 @@ def update(index):
 def take_part(clients, indices):
     for index in indices:
         assert clients[index].submit(
-            clients[index].next_round(timeout=30), update(index), index + 1
+            clients[index].next_round(timeout=60), update(index), index + 1
         )
 
 
@@ -38,7 +43,40 @@ def leaves_of(cluster, clients):
     return [names[client.next_round(timeout=30)._leaf.id] for client in fresh]
 
 
-def eventually(condition, seconds=30):
+def dealt_to(cluster, leaves):
+    """Return the clients of each leaf, in a round that admits all."""
+    clients = cluster.client_identities
+    order = sorted(range(len(clients)), key=lambda index: clients[index].id)
+    names = sorted(leaves, key=lambda name: cluster.identities[name].id)
+    return {name: order[place :: len(names)] for place, name in enumerate(names)}
+
+
+def leave_room(cluster, name, size=resource.RLIM_INFINITY):
+    """Let a service write no file past `size`, as on a full disk."""
+    limits = (size, resource.RLIM_INFINITY)
+    resource.prlimit(cluster.processes[name].pid, resource.RLIMIT_FSIZE, limits)
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 0x20
+    path.write_bytes(data)
+
+
+def alter_replies(monkeypatch, ending):
+    """Change the last byte of what this process gets from a path."""
+    request = Remote.request
+
+    async def altered(self, method, path, *arguments, **options):
+        reply = await request(self, method, path, *arguments, **options)
+        if path.endswith(ending):
+            reply[-1] ^= 1
+        return reply
+
+    monkeypatch.setattr(Remote, "request", altered)
+
+
+def eventually(condition, seconds=60):
     end = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < end

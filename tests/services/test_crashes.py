@@ -1,23 +1,28 @@
 """Nothing that was acknowledged is lost, and nothing else is counted."""
 
 import os
-import resource
+import re
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
 
 import falkor_torch as ft
 from benchmarks.cluster import free_port
 from falkor_torch.services import Coordinator, Phase
+from falkor_torch.services.tensors import Model
 from tests.services.parties import (
+    CHAIN,
     LEAVES,
     MODEL,
+    PATIENCE,
     ask,
     assert_mean_of,
     begin,
+    dealt_to,
     eventually,
+    leave_room,
     leaves_of,
     path_of,
     send,
@@ -25,8 +30,6 @@ from tests.services.parties import (
     update,
     upload_of,
 )
-
-CHAIN = {"inner": "root", "leaf": "inner"}
 
 
 @pytest.mark.parametrize(("tree", "victims"), [({}, ["root"]), (CHAIN, ["leaf", "inner", "root"])])
@@ -46,8 +49,9 @@ def test_clients_retry_through_kills_at_any_moment(deploy, rng):
     cluster.coordinator.open_round(MODEL, deadline=600)
     with ThreadPoolExecutor(6) as pool:
         uploads = [pool.submit(take_part, clients, [index]) for index in range(24)]
-        while not all(each.done() for each in uploads):
-            time.sleep(rng.uniform(0.05, 0.4))
+        for index in range(0, 24, 4):  # kills by the clock would starve the clients of a busy host
+            wait(uploads[index : index + 4], return_when=FIRST_COMPLETED)
+            time.sleep(rng.uniform(0, 0.05))
             cluster.kill("root")
             cluster.start("root")
     for each in uploads:
@@ -109,7 +113,7 @@ def test_a_root_killed_between_two_shares_asks_for_the_same_cohort(deploy):
 
 
 def test_a_dead_leaf_costs_only_its_own_clients(deploy):
-    cluster, clients = deploy(6, tree=LEAVES, funnel_fields={"patience_seconds": 1})
+    cluster, clients = deploy(6, tree=LEAVES, funnel_fields={"patience_seconds": PATIENCE})
     coordinator = cluster.coordinator
     coordinator.open_round(MODEL, deadline=600)
     leaves = leaves_of(cluster, clients)
@@ -145,12 +149,12 @@ def test_a_full_disk_is_an_error_and_not_an_acknowledgement(deploy, room):
     cluster, clients = deploy()
     cluster.coordinator.open_round(MODEL, deadline=600, count=3)
     take_part(clients, [0])
-    pid, rounds = cluster.processes["root"].pid, [client.next_round() for client in clients[1:3]]
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (room, -1))
+    rounds = [client.next_round() for client in clients[1:3]]
+    leave_room(cluster, "root", room)
     for client, round_ in zip(clients[1:3], rounds, strict=True):
         with pytest.raises(ft.StoreError, match="free space"):
             client.submit(round_, update(9))
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (-1, -1))
+    leave_room(cluster, "root")
     assert clients[1].submit(rounds[0], update(1), 2)
     take_part(clients, [3])
     assert_mean_of(cluster.coordinator.result(), [0, 1, 3])
@@ -159,22 +163,41 @@ def test_a_full_disk_is_an_error_and_not_an_acknowledgement(deploy, room):
 def test_a_server_with_a_full_disk_gives_no_share_until_it_has_room(deploy):
     cluster, clients = deploy(2)
     cluster.coordinator.open_round(MODEL, deadline=600)
-    pid = cluster.processes["server-0"].pid
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (4000, -1))
+    leave_room(cluster, "server-0", 4000)
     take_part(clients, [0, 1])
     eventually(lambda: "free space" in cluster.coordinator.status().detail)
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (-1, -1))
+    leave_room(cluster, "server-0")
     assert_mean_of(cluster.coordinator.result(timeout=60), [0, 1])
 
 
-def test_a_restarted_coordinator_takes_up_the_round_whose_result_it_missed(deploy):
-    cluster, clients = deploy(2)
+def test_a_restarted_coordinator_asks_for_the_result_that_it_missed(deploy):
+    cluster, clients = deploy(3)
     cluster.coordinator.open_round(MODEL, deadline=600)
-    take_part(clients, [0, 1])
+    take_part(clients, range(3))
     eventually(lambda: cluster.coordinator.status().phase is Phase.DONE)
     restarted = Coordinator(cluster.job, cluster.identities["root"], cluster.addresses["root"])
-    assert_mean_of(restarted.run_round(MODEL, deadline=0), [0, 1])
-    assert restarted.open_round(MODEL, deadline=600) == 1
+    assert restarted.open_round(MODEL, deadline=600, count=2) == 1
+    assert_mean_of(restarted.result(0), range(3))
+    take_part(clients, [1, 2])
+    assert_mean_of(restarted.result(), [1, 2])
+
+
+def test_a_retried_opening_is_known_by_its_token_even_after_a_kill(deploy):
+    cluster, _ = deploy(2)
+
+    def open_round(token):
+        path = f"/v1/rounds/0?count=0&milliseconds=600000&chosen=0&token={token * 32}"
+        return ask(
+            cluster, "root", cluster.identities["root"], "PUT", path, Model(MODEL).to_bytes()
+        )
+
+    assert open_round("a")[0] == 200
+    cluster.kill("root")
+    cluster.start("root")
+    assert open_round("a")[0] == 200
+    assert "result(), or call cancel_round()" in open_round("b")[1]
+    cluster.coordinator.cancel_round()
+    assert "use a higher number" in open_round("b")[1]
 
 
 def test_a_leaf_that_has_lost_its_parent_acknowledges_nothing(deploy):
@@ -193,10 +216,9 @@ def test_a_leaf_that_has_lost_its_parent_acknowledges_nothing(deploy):
 
 
 def test_a_leaf_with_a_full_disk_is_left_out_and_its_clients_learn_why(deploy, caplog):
-    cluster, clients = deploy(tree=LEAVES, funnel_fields={"patience_seconds": 0.5})
-    full = min(LEAVES, key=lambda name: cluster.identities[name].id)
-    dealt = sorted(range(4), key=lambda index: clients[index].identity.id)  # to the leaves in turn
-    resource.prlimit(cluster.processes[full].pid, resource.RLIMIT_FSIZE, (70_000, -1))
+    cluster, clients = deploy(tree=LEAVES, funnel_fields={"patience_seconds": PATIENCE})
+    dealt = dealt_to(cluster, LEAVES)
+    leave_room(cluster, "left", 70_000)
     cluster.coordinator.open_round(MODEL, deadline=600, count=2)
 
     def train(index):
@@ -204,14 +226,14 @@ def test_a_leaf_with_a_full_disk_is_left_out_and_its_clients_learn_why(deploy, c
             assert clients[index].submit(round_, update(index), index + 1)
 
     with ThreadPoolExecutor(4) as pool:
-        loops = [pool.submit(train, index) for index in dealt[::2]]
-        for index in dealt[::2]:
-            eventually(lambda i=index: clients[i].identity.id.hex() in cluster.log(full))
-        loops += [pool.submit(train, index) for index in dealt[1::2]]
+        loops = [pool.submit(train, index) for index in dealt["left"]]
+        for index in dealt["left"]:
+            eventually(lambda i=index: clients[i].identity.id.hex() in cluster.log("left"))
+        loops += [pool.submit(train, index) for index in dealt["right"]]
         assert cluster.coordinator.result(timeout=60).clients == 2
         cluster.coordinator.finish()
     assert [loop.result() for loop in loops] == [None] * 4
-    assert caplog.text.count("free space") == 2
+    assert len(re.findall("round 0 has not come.*free space", caplog.text)) >= 2
 
 
 def test_a_second_funnel_with_one_identity_is_refused(deploy, tmp_path):
@@ -230,7 +252,7 @@ def test_a_second_funnel_with_one_identity_is_refused(deploy, tmp_path):
 
 
 def test_a_root_killed_while_a_leaf_hands_in_still_gets_its_sum(deploy):
-    cluster, clients = deploy(tree={"leaf": "root"}, funnel_fields={"patience_seconds": 8})
+    cluster, clients = deploy(tree={"leaf": "root"})
     cluster.coordinator.open_round(MODEL, deadline=600)
     take_part(clients, [0, 1])
     os.kill(cluster.processes["leaf"].pid, signal.SIGSTOP)

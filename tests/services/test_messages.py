@@ -10,13 +10,25 @@ from hypothesis import strategies as st
 
 import falkor_torch as ft
 from falkor_torch.aggregation.client_set import ClientSet
-from falkor_torch.services.notices import Invitation, Node, Phase, Plan, Report, Status
+from falkor_torch.services.notices import (
+    Invitation,
+    Node,
+    Phase,
+    Places,
+    Plan,
+    Receipt,
+    Report,
+    Status,
+)
+from falkor_torch.services.receipts import Receipts
 from falkor_torch.services.tensors import Model
 
 NODE = Node(id=b"\xff" * 16, parent=bytes(16), address="[::1]:1")
 NOTICES = [
     Report(token=b"t", nodes=(NODE,), number=3, clients=9),
     Status(number=3, context=b"\0", phase=Phase.OPEN, clients=1, funnels=(NODE,), detail="é"),
+    Places(serial=2, count=None),
+    Receipt(nonce=bytes(16)),
     Invitation(action="train", number=2**63 - 1, leaf=NODE),
     Plan(number=1, admitted=bytes(range(32)), nodes=(NODE,), deadline=1.5),
 ]
@@ -45,12 +57,25 @@ def test_a_model_of_any_form_arrives_whole():
     assert (list(copy), copy._metadata) == (list(state), state._metadata)
 
 
-@given(st.integers(1, 5), st.integers(2, 20), st.integers(2, 20))
-def test_the_leaves_share_the_clients_and_the_room(leaves, clients, max_clients):
+@given(st.integers(1, 5), st.integers(5, 20))
+def test_the_leaves_share_the_clients_evenly(leaves, clients):
     nodes = [Node(id=bytes([n]), parent=b"root", address="a:1") for n in range(leaves)]
     ids = [bytes([n]) + bytes(15) for n in range(clients)]
     plan = Plan(admitted=ClientSet.of(ids).packed, nodes=nodes)
     dealt = Counter(plan.leaf_of(client).id for client in ids)
-    room = {node.id: plan.room_at(node.id, max_clients) for node in nodes}
-    assert sum(room.values()) == max_clients
-    assert sum(min(dealt[leaf], room[leaf]) for leaf in room) == min(clients, max_clients)
+    assert (len(dealt), max(dealt.values()) - min(dealt.values()) <= 1) == (leaves, True)
+
+
+@given(st.lists(st.sets(st.integers(0, 4)), max_size=5))
+def test_receipts_are_right_for_each_clients_last_round_and_later_ones(cohorts):
+    receipts, ids = Receipts(since=1), [bytes([n]) + bytes(15) for n in range(5)]
+    for number, cohort in enumerate(cohorts, 1):
+        nonce = bytes([number]) + bytes(15)
+        receipts = receipts.after(number, b"".join(ids[n] + nonce for n in cohort))
+    for n, client in enumerate(ids):
+        assert not receipts.of(client, 0).known
+        for number, cohort in enumerate(cohorts, 1):
+            expected = Receipt(nonce=bytes([number]) + bytes(15) if n in cohort else None)
+            if any(n in later for later in cohorts[number:]):
+                expected = Receipt(known=False)
+            assert receipts.of(client, number) == expected

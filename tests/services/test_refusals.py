@@ -37,7 +37,7 @@ def test_bad_uploads_are_refused_before_their_words_are_sent(deploy):
         (None, path, len(data), b"", {"Authorization": "Falkor 00 11 22"}, 403, "not signed"),
         (ft.Identity.generate(), path, len(data), b"", {}, 403, "not admitted"),
         (me, path, len(data), b"", {"realm": bytes(32)}, 403, "same job file"),
-        (me, path.replace("/5/", "/4/"), len(data), b"", {}, 410, "round 4 is over"),
+        (me, path.replace("/5/", "/4/"), len(data), b"", {}, 421, "round 4 is over"),
         (me, path.replace("/5/", "/6/"), len(data), b"", {}, 503, "round 6 has not"),
         (me, path.replace("/5/", "/x/"), len(data), b"", {}, 400, "must be an integer"),
         (me, path + "0", len(data), b"", {}, 400, "nonce"),
@@ -69,6 +69,7 @@ def test_each_route_is_for_its_own_callers(deploy):
         ("root", [client, leaf], "PUT rounds/1, POST rounds/0/close, POST rounds/0/cancel"),
         ("root", [client, leaf], "POST finish, GET clients"),
         ("root", [client], "POST reports, GET status, GET rounds/0/plan, PUT rounds/0/sum"),
+        ("root", [client], f"POST rounds/0/places/{leaf.id.hex()}"),
         ("root", [stranger], "GET rounds/0/model, GET rounds/0/result"),
     ]:
         for method, path in map(str.split, routes.split(", ")):
@@ -89,12 +90,11 @@ def test_only_the_pinned_key_is_trusted_and_only_tls_is_spoken(deploy):
 
 
 def test_slow_bodies_and_idle_connections_give_way(deploy):
-    limits = {"limits.memory_mb": 1, "limits.connections": 20, "limits.idle_seconds": 1.5}
+    limits = {"limits.memory_mb": 1, "limits.connections": 20, "limits.idle_seconds": 3}
     cluster, clients = deploy(12, funnel_fields=limits)
     cluster.coordinator.open_round(MODEL, deadline=600, count=4)
-    stalled = []
-    for index in range(4, 12):  # six fill the budget, and two wait
-        upload = upload_of(cluster, index)
+    stalled, uploads = [], {index: upload_of(cluster, index) for index in range(4, 12)}
+    for index, upload in uploads.items():  # six fill the budget, and two wait
         data = upload.to_bytes()
         stalled.append(
             begin(cluster, "root", clients[index].identity, "PUT", path_of(upload), len(data))

@@ -14,6 +14,7 @@ from falkor_torch.services import Phase, RemoteClient
 from tests.services.parties import (
     LEAVES,
     MODEL,
+    alter_replies,
     ask,
     assert_mean_of,
     eventually,
@@ -69,9 +70,10 @@ def test_a_round_closes_at_a_count_a_deadline_or_a_call(deploy):
 def test_one_round_runs_at_a_time(deploy):
     cluster, clients = deploy()
     coordinator = cluster.coordinator
-    assert coordinator.open_round(MODEL, deadline=600) == coordinator.open_round(MODEL, deadline=9)
-    with pytest.raises(ft.ProtocolError, match="round 0 is still open"):
-        coordinator.open_round(update(1), deadline=600)
+    coordinator.open_round(MODEL, deadline=600)
+    for model in (MODEL, update(1)):
+        with pytest.raises(ft.ProtocolError, match=r"0 is still open.*result\(\).*cancel_round"):
+            coordinator.open_round(model, deadline=600)
     with pytest.raises(ft.NetworkError, match="still waiting"):
         coordinator.result(timeout=0.1)
     coordinator.cancel_round()
@@ -115,15 +117,35 @@ def test_revoked_and_half_enrolled_clients_block_nothing(deploy, tmp_path):
     with pytest.raises(ft.ProtocolError, match="has been revoked"):
         clients[0].next_round()
     assert send(cluster, 0, upload_of(cluster, 0, 1))[0] == 403
+
+    def fetch(path):
+        return ask(cluster, "root", clients[0].identity, "GET", f"/v1/rounds/{path}")[0]
+
+    assert [fetch("0/result"), fetch("1/result"), fetch("1/model")] == [200, 403, 403]
     take_part(clients, [1, 2, 3])
     assert_mean_of(cluster.coordinator.result(), [1, 2, 3])
+    assert fetch("1/result") == 403
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    assert fetch("1/result") == 403
 
 
-def test_a_client_refuses_a_model_that_the_round_is_not_bound_to(deploy, tmp_path):
+def test_a_result_is_for_all_that_its_own_round_admitted(deploy):
+    cluster, clients = deploy()
+    ids = [client.identity.id for client in clients]
+    cluster.coordinator.open_round(MODEL, deadline=600, count=2, clients=ids[:3])
+    round_ = clients[2].next_round()
+    take_part(clients, [0, 1])
+    cluster.coordinator.result()
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    assert_mean_of(clients[2].result(round_), [0, 1])
+    with pytest.raises(ft.ProtocolError, match="admitted to its round"):
+        clients[3].result(round_)
+
+
+def test_a_client_refuses_a_model_that_the_round_is_not_bound_to(deploy, monkeypatch):
     cluster, clients = deploy()
     cluster.coordinator.open_round(MODEL, deadline=600)
-    model = tmp_path / "root.store/model"
-    model.write_bytes(model.read_bytes()[:-1] + b"\1")
+    alter_replies(monkeypatch, "/model")
     with pytest.raises(ft.ProtocolError, match="not the one that round 0 is bound to"):
         clients[0].next_round()
 

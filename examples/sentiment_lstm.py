@@ -63,7 +63,11 @@ def federated(model: Sentiment, corpus: Corpus, release: mpc.Release) -> Iterato
     """Yield the accuracy after each round. A client takes one full-batch step of Adam."""
     clients, chance = len(corpus.clients), random.Random(0)
     federation = ft.LocalFederation(
-        model.state_dict(), clients, min_clients=max(clients // 2, 2), release=release
+        model.state_dict(),
+        clients,
+        min_clients=max(clients // 2, 2),
+        release=release,
+        updates="changes",
     )
     state, local = model.state_dict(), copy.deepcopy(model)
 

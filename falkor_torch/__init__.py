@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from falkor_torch.errors import (
     ArgumentError,
+    BudgetError,
     BuildError,
     EncodingError,
     FalkorError,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
         Round,
         Server,
         Share,
+        Ticket,
         Upload,
         reconstruct,
     )
@@ -39,6 +41,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "BudgetError",
     "BuildError",
     "Client",
     "Cohort",
@@ -61,6 +64,7 @@ __all__ = [
     "Server",
     "Share",
     "StoreError",
+    "Ticket",
     "Upload",
     "aes_ctr",
     "derive_keys",

@@ -1,6 +1,9 @@
 """SQLite files that are private, versioned, sealed against damage, and durable at every commit."""
 
+import functools
 import hashlib
+import itertools
+import operator
 import os
 import sqlite3
 import threading
@@ -17,6 +20,7 @@ Migration: TypeAlias = Sequence[str] | Callable[["Database"], None]
 _LOCK_WAIT_SECONDS = 60
 _FIRST_SEALED_VERSION = 2
 _SEAL_BYTES = 32
+_CACHE_KB = 32_768  # the check of an index reads it out of order
 
 
 class Schema(NamedTuple):
@@ -60,11 +64,12 @@ class Database:
                 check_same_thread=False,
             )
             on_failure.callback(weakref.finalize(self, self._connection.close))
-            self._connection.create_function("toggle", -1, _toggle)
+            self._connection.create_function("toggle", 2, _toggle)
             # With a rollback journal and not a write-ahead log, the one file holds every commit.
             self.execute("PRAGMA synchronous = EXTRA")
             self.execute("PRAGMA recursive_triggers = ON")  # for the row that REPLACE deletes
             self.execute("PRAGMA temp_store = MEMORY")
+            self.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
             with self.transaction():
                 version = self._checked_version()
                 self.is_new = version == 0
@@ -146,23 +151,27 @@ class Database:
         self.execute(f"PRAGMA user_version = {len(self._schema.migrations)}")
 
     def _hash_of_rows(self) -> bytes:
-        seal = _row_hash(*self.execute("SELECT name, sql FROM sqlite_master ORDER BY name"))
-        for table in self._sealed_tables():
-            for row in self.execute(f'SELECT * FROM "{table}"'):
-                seal ^= _row_hash(table, *row)
-        return seal.to_bytes(_SEAL_BYTES)
+        queries = ["SELECT CAST(name || quote(sql) AS BLOB) FROM sqlite_master"]
+        queries += [f'SELECT {self._row(t, "it")} FROM "{t}" AS it' for t in self._sealed_tables()]
+        rows = (row for query in queries for (row,) in self.execute(query))
+        return functools.reduce(operator.xor, map(_hash, rows)).to_bytes(_SEAL_BYTES)
 
     def _keep_sealed(self) -> None:
         events = {"INSERT": ["new"], "DELETE": ["old"], "UPDATE": ["old", "new"]}
-        for table in self._sealed_tables():
-            columns = self.execute("SELECT name FROM pragma_table_info(?)", table).fetchall()
-            for event, rows in events.items():
-                values = (", ".join(f'{row}."{name}"' for (name,) in columns) for row in rows)
-                updates = (f"UPDATE seal SET hash = toggle(hash, '{table}', {v});" for v in values)
-                self.execute(
-                    f'CREATE TEMP TRIGGER "{table} {event}" AFTER {event} ON main."{table}"'
-                    f" BEGIN {' '.join(updates)} END"
-                )
+        for table, (event, rows) in itertools.product(self._sealed_tables(), events.items()):
+            updates = (f"UPDATE seal SET hash = toggle(hash, {self._row(table, r)});" for r in rows)
+            self.execute(
+                f'CREATE TEMP TRIGGER "{table} {event}" AFTER {event} ON main."{table}"'
+                f" BEGIN {' '.join(updates)} END"
+            )
+
+    def _row(self, table: str, alias: str) -> str:
+        """Return SQL for the bytes that stand for a row: each value's type, size and bytes."""
+        names = self.execute("SELECT name FROM pragma_table_info(?)", table).fetchall()
+        columns = [f'{alias}."{name}"' for (name,) in names]
+        sizes = " || ".join(f"typeof({each}) || ifnull(length({each}), 0)" for each in columns)
+        values = " || ".join(f"ifnull({each}, '')" for each in columns)
+        return f"CAST('{table} ' || {sizes} || ' ' || {values} AS BLOB)"
 
     def _sealed_tables(self) -> set[str]:
         tables = self.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
@@ -172,15 +181,10 @@ class Database:
         return StoreError(f"the store {self._path} is damaged; {self._schema.if_lost}")
 
 
-def _row_hash(*row: object) -> int:
-    digest = hashlib.sha256()
-    for value in row:
-        data = value if isinstance(value, bytes) else ascii(value).encode()
-        digest.update(b"%d %d " % (isinstance(value, bytes), len(data)))
-        digest.update(data)
-    return int.from_bytes(digest.digest())
+def _hash(row: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(row).digest())
 
 
-def _toggle(seal: bytes, *row: object) -> bytes:
+def _toggle(seal: bytes, row: bytes) -> bytes:
     """Put a row into a seal, or take it out."""
-    return (int.from_bytes(seal) ^ _row_hash(*row)).to_bytes(_SEAL_BYTES)
+    return (int.from_bytes(seal) ^ _hash(row)).to_bytes(_SEAL_BYTES)

@@ -24,12 +24,16 @@ class DropoutError(ProtocolError):
     """A party program was aborted, since too few of its peers answered."""
 
 
+class BudgetError(ProtocolError):
+    """A round was refused, since it would spend more privacy than is left."""
+
+
 class IntegrityError(FalkorError):
     """The opened sum failed its check."""
 
 
 class StoreError(FalkorError):
-    """A server's or a funnel's store cannot be read or written."""
+    """A party's store cannot be read or written."""
 
 
 class NetworkError(FalkorError):

@@ -1,8 +1,10 @@
 """Identities, jobs and other messages as files."""
 
+import contextlib
+import fcntl
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -48,3 +50,14 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait until nobody else, in any process, is in such a block for this file or folder."""
+    with contextlib.ExitStack() as held:
+        descriptor = os.open(path, os.O_RDONLY)
+        held.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may hold it open
+        yield

@@ -40,6 +40,9 @@ class Kind(IntEnum):
     # 9 is the state of a generator, which the native library reads and writes.
     MODEL = 10
     RESULT = 11
+    TICKET = 12
+    TICKET_SLOT = 13
+    SPENT_ROUNDS = 14
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
@@ -213,3 +216,9 @@ def sha256(buffers: Iterable[Buffer]) -> bytes:
     for buffer in buffers:
         digest.update(buffer)
     return digest.digest()
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Return a tensor's numbers in row-major order, with no copy if they lie so on the CPU."""
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data

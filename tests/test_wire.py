@@ -11,14 +11,17 @@ from hypothesis import strategies as st
 
 import falkor_torch as ft
 from falkor_torch import wire
+from falkor_torch.aggregation.spending import Spent, SpentRounds
+from falkor_torch.aggregation.ticket_slot import SlotState
 from falkor_torch.services.tensors import Model, Published
 from tests.aggregation.federation import Federation
 
 
 @pytest.fixture(scope="module")
-def messages():
-    federation = Federation({"w": torch.ones(2, 3), "n": torch.tensor(1)})
-    uploads = federation.uploads(3, context=b"model")
+def messages(tmp_path_factory):
+    stores = [tmp_path_factory.mktemp("wire") / "store"] * 2
+    federation = Federation({"w": torch.ones(2, 3), "n": torch.tensor(1)}, stores=stores)
+    uploads = federation.uploads(3, context=b"context", model=federation.template)
     total = federation.total(uploads)
     found = [federation.job, federation.job.servers[0], federation.clients[0].enrolments()[0]]
     found += [
@@ -28,7 +31,10 @@ def messages():
         federation.shares(total)[0],
         federation.identities[0],
         Model(federation.template),
-        Published.of(federation.job, 3, federation.open(total)),
+        Published.of(federation.job, 3, federation.open(total, federation.template)),
+        federation.servers[1].ticket(4),
+        SlotState(3, bytes(16), bytes(32), 2),
+        SpentRounds((Spent(bytes(32), bytes(32), 0.5),)),
     ]
     return {message.KIND: message for message in found}
 

@@ -15,7 +15,7 @@ import torch
 
 import falkor_torch as ft
 from benchmarks.measure import Row, best_times, in_fresh_process, memory_row, peak_memory, time_row
-from falkor_torch import mpc
+from falkor_torch import mpc, ops
 from falkor_torch.aggregation import deal
 from falkor_torch.encoding import StateDict
 from falkor_torch.network import Peer, run_over_tls
@@ -26,38 +26,39 @@ LSTM_WEIGHTS = 187_457
 
 
 class Deployment:
-    """A job with durable stores, and the totals of its first rounds."""
+    """A job with durable stores, and the total of its latest round."""
 
-    def __init__(self, folder: str, update: StateDict, rounds: int, **options: Any) -> None:  # noqa: ANN401
+    def __init__(self, folder: str, update: StateDict, **options: Any) -> None:  # noqa: ANN401
         self.identities = [ft.Identity.generate() for _ in range(SERVERS + 1)]
         publics = [identity.public for identity in self.identities[:SERVERS]]
-        self.job = ft.Job(update, publics, min_clients=2, **options)
-        self._folder = folder
-        clients = [ft.Client(self.job) for _ in range(2)]
+        self.job = ft.Job(update, publics, min_clients=2, updates="changes", **options)
+        self._folder, self._update, self._number = folder, update, -1
+        self._clients = [ft.Client(self.job) for _ in range(2)]
         for me in range(SERVERS):
-            self.server(me).enrol(*(client.enrolments()[me] for client in clients))
-        self.totals = []
-        for number in range(rounds):
-            funnel = ft.Funnel(self.job.round(number))
-            for client in clients:
-                funnel.add(client.mask(funnel.round, update))
-            self.totals.append(funnel.close())
+            self.server(me).enrol(*(client.enrolments()[me] for client in self._clients))
+
+    def collect(self) -> None:
+        """Sum the uploads of a new round."""
+        self._number += 1
+        tickets = [self.server(me).ticket(self._number) for me in range(SERVERS)]
+        funnel = ft.Funnel(self.job.round(self._number, tickets=tickets))
+        for client in self._clients:
+            funnel.add(client.mask(funnel.round, self._update))
+        self.total = funnel.close()
 
     def server(self, me: int) -> ft.Server:
         """Start a server from its store."""
         return ft.Server(self.job, self.identities[me], store=Path(self._folder, f"store-{me}"))
 
-    def program(self, me: int, number: int) -> Program[Any]:
-        """Return a server's or the dealer's part in a round."""
-        return deal(self.job) if me == SERVERS else self.server(me).release(self.totals[number])
+    def program(self, me: int) -> Program[Any]:
+        """Return a server's or the dealer's part in the latest round."""
+        return deal(self.job) if me == SERVERS else self.server(me).release(self.total)
 
-    def release(self, number: int, traffic: Counter[str]) -> None:
-        """Run a round's release in this process."""
-        programs = {
-            me: _counted(self.program(me, number), me, traffic) for me in range(SERVERS + 1)
-        }
+    def release(self, traffic: Counter[str]) -> None:
+        """Run the latest round's release in this process."""
+        programs = {me: _counted(self.program(me), me, traffic) for me in range(SERVERS + 1)}
         *shares, _ = run_together(programs).values()
-        ft.reconstruct(self.job, self.totals[number], shares)
+        ft.reconstruct(self.job, self.total, shares)
 
 
 def run(quick: bool) -> Iterator[Row]:
@@ -76,11 +77,11 @@ def run(quick: bool) -> Iterator[Row]:
     ]
     for name, update, release, limit in cases[:2] if quick else cases:
         with tempfile.TemporaryDirectory() as folder:
-            deployment = Deployment(folder, update, 2 * repeats, release=release)
+            deployment = Deployment(folder, update, release=release)
             seconds, traffic = _in_one_process(deployment, repeats)
             yield _limit_row(f"{name}, one thread ({traffic})", seconds, limit)
             if limit is not None:
-                seconds = _over_tls(deployment, range(repeats, 2 * repeats))
+                seconds = _over_tls(deployment, repeats)
                 yield _limit_row(f"{name}, four processes over TLS", seconds, limit)
 
     small, large = (2**16, 3 * 2**16) if quick else (2**18, 2**21)
@@ -111,31 +112,37 @@ def _counted(program: Program[Any], me: int, traffic: Counter[str]) -> Program[A
 
 
 def _in_one_process(deployment: Deployment, repeats: int) -> tuple[float, str]:
-    numbers, traffic = iter(range(repeats)), Counter[str]()
-    (seconds,) = best_times(lambda: deployment.release(next(numbers), traffic), repeats=repeats)
+    times, traffic = [], Counter[str]()
+    for _ in range(repeats):
+        deployment.collect()
+        times += best_times(lambda: deployment.release(traffic), repeats=1)
+    seconds = min(times)
     server, dealer = (traffic[f"bytes {me}"] / repeats / 1e6 for me in (0, SERVERS))
     rounds = traffic["rounds 0"] // repeats
     return seconds, f"{rounds} rounds; a server sends {server:.3g} MB, the dealer {dealer:.3g} MB"
 
 
-def _over_tls(deployment: Deployment, numbers: range) -> float:
+def _over_tls(deployment: Deployment, repeats: int) -> float:
     """Return the best time of the slowest party, with the handshakes."""
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in deployment.identities]
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # so that torch is imported once
     with context.Manager() as manager, ProcessPoolExecutor(len(listeners), context) as pool:
         start = manager.Barrier(len(listeners), timeout=300)
-        parties = [
-            pool.submit(_party, deployment, me, listeners, numbers, start)
-            for me in range(len(listeners))
-        ]
-        times: list[list[float]] = [party.result() for party in parties]
-    return min(max(party[run] for party in times) for run in range(len(numbers)))
+        times = []
+        for _ in range(repeats):
+            deployment.collect()
+            parties = [
+                pool.submit(_party, deployment, me, listeners, start)
+                for me in range(len(listeners))
+            ]
+            times.append(max(party.result() for party in parties))
+    return min(times)
 
 
 def _party(
-    deployment: Deployment, me: int, listeners: list[socket.socket], numbers: range, start: Barrier
-) -> list[float]:
+    deployment: Deployment, me: int, listeners: list[socket.socket], start: Barrier
+) -> float:
     torch.set_num_threads(1)
     ports = [listener.getsockname()[1] for listener in listeners]
     peers = {
@@ -143,27 +150,26 @@ def _party(
         for other, identity in enumerate(deployment.identities)
         if other != me
     }
-    times = []
-    for number in numbers:
-        start.wait()
-        began = time.perf_counter()
-        run_over_tls(
-            deployment.program(me, number),
-            me=me,
-            identity=deployment.identities[me],
-            peers=peers,
-            session=bytes([number]),
-            listen=listeners[me].dup(),
-        )
-        times.append(time.perf_counter() - began)
-    return times
+    ops.zero_words(1, "cpu")  # load the kernels before the clock starts
+    start.wait()
+    began = time.perf_counter()
+    run_over_tls(
+        deployment.program(me),
+        me=me,
+        identity=deployment.identities[me],
+        peers=peers,
+        session=deployment.total.cohort.digest,
+        listen=listeners[me].dup(),
+    )
+    return time.perf_counter() - began
 
 
 def _memory_of_a_step(weights: int) -> int:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        deployment = Deployment(folder, {"w": torch.zeros(weights)}, 1, release=mpc.FedAdam())
-        return peak_memory(lambda: deployment.release(0, Counter()))
+        deployment = Deployment(folder, {"w": torch.zeros(weights)}, release=mpc.FedAdam())
+        deployment.collect()
+        return peak_memory(lambda: deployment.release(Counter()))
 
 
 def _noise(values: int, repeats: int) -> Iterator[Row]:
@@ -175,8 +181,9 @@ def _noise(values: int, repeats: int) -> Iterator[Row]:
     opendp = dp.m.make_gaussian(integers, dp.l2_distance(T="i64"), 2.0**24)
     update = {"w": torch.randn(values)}
     with tempfile.TemporaryDirectory() as folder:
-        noisy = Deployment(folder, update, 1, privacy=privacy)
-        server, cohort = noisy.server(0), noisy.totals[0].cohort
+        noisy = Deployment(folder, update, privacy=privacy)
+        noisy.collect()
+        server, cohort = noisy.server(0), noisy.total.cohort
         ours, theirs = best_times(
             lambda: server.share(cohort), lambda: opendp([0] * few), repeats=repeats
         )

@@ -30,11 +30,12 @@ def run(quick: bool) -> Iterator[Row]:
     model = {"weights": torch.empty(WORDS)}
     job = ft.Job(model, [identity.public, other.public], min_clients=2, max_clients=clients)
     members = sorted(os.urandom(32) for _ in range(clients))
-    cohort = ft.Cohort(job.round(0).id, b"".join(members))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "server.sqlite")
         # Real enrolments would fill it the same way, in a few minutes.
         Store(path, job.digest, identity.id).add_secrets((m[:16], os.urandom(48)) for m in members)
+        tickets = [ft.Server(job, each, store=path).ticket(0) for each in (identity, other)]
+        cohort = ft.Cohort(job.round(0, tickets=tickets).id, b"".join(members))
         share, alone, memory = in_fresh_process(_measure, job, identity, path, cohort)
     name = f"Server.share, {clients:,} x {WORDS:,}"
     yield time_row(f"{name}, vs mask_sum alone", share, alone, 1 / 1.05)

@@ -4,26 +4,54 @@
 
 #include <cmath>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/payload.h"
 
 namespace falkor::kernels {
 
-// Calls visit with a pointer to the segment's numbers, of the type that its format names.
+// Reads like a pointer to `start` minus `end`: in float64, or for integers mod 2^64.
+template <class Number>
+struct Changes {
+  const Number* start;
+  const Number* end;
+
+  FALKOR_SHARED Changes operator+(size_t count) const { return {start + count, end + count}; }
+
+  FALKOR_SHARED auto operator[](size_t i) const {
+    if constexpr (std::is_integral_v<Number>) {
+      return static_cast<int64_t>(static_cast<uint64_t>(start[i]) - static_cast<uint64_t>(end[i]));
+    } else if constexpr (std::is_same_v<Number, double>) {
+      return start[i] - end[i];
+    } else {
+      return static_cast<double>(static_cast<float>(start[i])) - static_cast<float>(end[i]);
+    }
+  }
+};
+
+template <class Number, class Visit>
+auto with_numbers_of_type(const Segment& segment, const Visit& visit) {
+  const auto* numbers = static_cast<const Number*>(segment.data);
+  if (segment.start == nullptr) return visit(numbers);
+  return visit(Changes<Number>{static_cast<const Number*>(segment.start), numbers});
+}
+
+// Calls visit with a pointer to the segment's numbers, of the type that its format names, or with
+// their `Changes`.
 template <class Visit>
 auto with_numbers(const Segment& segment, const Visit& visit) {
   switch (segment.format) {
-    case Format::kFloat64: return visit(static_cast<const double*>(segment.data));
-    case Format::kFloat32: return visit(static_cast<const float*>(segment.data));
-    case Format::kFloat16: return visit(static_cast<const Float16*>(segment.data));
-    case Format::kBFloat16: return visit(static_cast<const BFloat16*>(segment.data));
-    case Format::kInt64: return visit(static_cast<const int64_t*>(segment.data));
-    default: return visit(static_cast<const uint64_t*>(segment.data));
+    case Format::kFloat64: return with_numbers_of_type<double>(segment, visit);
+    case Format::kFloat32: return with_numbers_of_type<float>(segment, visit);
+    case Format::kFloat16: return with_numbers_of_type<Float16>(segment, visit);
+    case Format::kBFloat16: return with_numbers_of_type<BFloat16>(segment, visit);
+    case Format::kInt64: return with_numbers_of_type<int64_t>(segment, visit);
+    default: return with_numbers_of_type<uint64_t>(segment, visit);
   }
 }
 
-template <class Number>
-constexpr bool kIsFloat = !std::is_integral_v<Number>;
+template <class Numbers>
+constexpr bool kAreFloats = !std::is_integral_v<std::decay_t<decltype(std::declval<Numbers>()[0])>>;
 
 // Adding this to a double below 2^51 rounds it to an integer, which then sits in the low bits.
 constexpr double kRoundingBias = 0x1.8p52;

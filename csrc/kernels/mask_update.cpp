@@ -7,8 +7,8 @@ namespace falkor::kernels {
 namespace {
 
 // Returns whether all fit. `numbers` may be `words`.
-template <class Number>
-bool encode(Encoder encoder, const Number* numbers, size_t count, uint64_t* words) {
+template <class Numbers>
+bool encode(Encoder encoder, Numbers numbers, size_t count, uint64_t* words) {
   uint64_t misfits = 0;
   for (size_t i = 0; i < count; ++i) {
     auto [word, fits] = encoder(numbers[i]);  // GCC 12 will not vectorise it if const
@@ -19,8 +19,8 @@ bool encode(Encoder encoder, const Number* numbers, size_t count, uint64_t* word
 }
 
 // The same for `count` floats in pairs, of which the first makes the word at `position`.
-template <class Float>
-bool encode_pairs(PairEncoder encoder, const Float* floats, size_t count, size_t position,
+template <class Floats>
+bool encode_pairs(PairEncoder encoder, Floats floats, size_t count, size_t position,
                   uint64_t* words) {
   const size_t pairs = count / 2;
   uint64_t misfits = 0;
@@ -37,11 +37,11 @@ bool encode_pairs(PairEncoder encoder, const Float* floats, size_t count, size_t
 }
 
 // Fills `count` of a segment's words, from `first` on.
-template <class Number>
-bool encode_piece(const MaskUpdate& job, const Segment& segment, const Number* numbers,
-                  size_t first, size_t count) {
+template <class Numbers>
+bool encode_piece(const MaskUpdate& job, const Segment& segment, Numbers numbers, size_t first,
+                  size_t count) {
   const size_t position = segment.position + first;
-  if constexpr (kIsFloat<Number>) {
+  if constexpr (kAreFloats<Numbers>) {
     if (segment.paired) {
       return encode_pairs(job.pair_encoder, numbers + (2 * first),
                           std::min(2 * count, segment.size - (2 * first)), position,
@@ -61,7 +61,7 @@ void mask_update(Cpu cpu, const MaskUpdate& job) {
 
   for_each_tile(cpu, n, kTileWords, [&](size_t begin, size_t end) {
     for_each_piece(job.segments, begin, end, [&](const Segment& s, size_t first, size_t count) {
-      const bool fits = with_numbers(s, [&](const auto* numbers) {
+      const bool fits = with_numbers(s, [&](auto numbers) {
         return vectorised(backend, [&] { return encode_piece(job, s, numbers, first, count); });
       });
       if (!fits) __atomic_store_n(job.refused + (&s - job.segments.data()), 1, __ATOMIC_RELAXED);

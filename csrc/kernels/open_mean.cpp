@@ -15,28 +15,43 @@ void add_parts(const OpenMean& job, size_t begin, Span<uint64_t> sum) {
   }
 }
 
+// Where the means of a segment go, from its number `first` on.
 template <class Float>
-void decode_pairs(const uint64_t* sums, double divisor, Span<Float> means) {
-  const size_t pairs = means.size / 2;
-  for (size_t i = 0; i < pairs; ++i) {
-    means.data[2 * i] = static_cast<Float>(low_lane(sums[i]) / divisor);
-    means.data[(2 * i) + 1] = static_cast<Float>(high_lane(sums[i]) / divisor);
+class Means {
+ public:
+  Means(const Segment& segment, size_t first)
+      : means_(static_cast<Float*>(segment.data) + first),
+        start_(segment.start != nullptr ? static_cast<const Float*>(segment.start) + first
+                                        : nullptr) {}
+
+  void set(size_t i, double mean) const {
+    means_[i] = static_cast<Float>(start_ != nullptr ? start_[i] - mean : mean);
   }
-  if (means.size % 2 == 0) return;
-  means.data[2 * pairs] = static_cast<Float>(low_lane(sums[pairs]) / divisor);
+
+ private:
+  Float* means_;
+  const Float* start_;
+};
+
+template <class Float>
+void decode_pairs(const uint64_t* sums, double divisor, Means<Float> means, size_t count) {
+  const size_t pairs = count / 2;
+  for (size_t i = 0; i < pairs; ++i) {
+    means.set(2 * i, low_lane(sums[i]) / divisor);
+    means.set((2 * i) + 1, high_lane(sums[i]) / divisor);
+  }
+  if (count % 2 != 0) means.set(2 * pairs, low_lane(sums[pairs]) / divisor);
 }
 
 template <class Float>
 void decode_floats(Span<const uint64_t> sums, double divisor, const Segment& mean, size_t first) {
-  auto* means = static_cast<Float*>(mean.data);
   if (mean.paired) {
     const size_t count = std::min(2 * sums.size, mean.size - (2 * first));
-    decode_pairs<Float>(sums.data, divisor, {means + (2 * first), count});
+    decode_pairs<Float>(sums.data, divisor, {mean, 2 * first}, count);
     return;
   }
-  for (size_t i = 0; i < sums.size; ++i) {
-    means[first + i] = static_cast<Float>(word_to_double(sums.data[i]) / divisor);
-  }
+  const Means<Float> means(mean, first);
+  for (size_t i = 0; i < sums.size; ++i) means.set(i, word_to_double(sums.data[i]) / divisor);
 }
 
 void decode(Span<const uint64_t> sums, int64_t weight, double divisor, const Segment& mean,

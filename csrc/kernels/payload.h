@@ -16,6 +16,8 @@ struct Segment {
   size_t position;
   size_t size;
   bool paired;  // floats 2i and 2i + 1 share word i, as low + high 2^32
+  // If set, numbers in the same format. The words then stand for these minus those in `data`.
+  const void* start = nullptr;
 
   [[nodiscard]] size_t words() const { return paired ? ceil_div(size, 2) : size; }
   [[nodiscard]] size_t end() const { return position + words(); }

@@ -14,9 +14,10 @@ inline at::ScalarType decoded_type(const at::Tensor& mean) {
 
 template <class Scope>
 std::tuple<int64_t, int64_t, bool> open_mean(at::TensorList parts, at::TensorList means,
-                                             int64_t fraction_bits, bool compact) {
+                                             at::TensorList starts, int64_t fraction_bits,
+                                             bool compact) {
   kernels::OpenMean job{{}, {}, static_cast<int>(fraction_bits)};
-  std::vector<at::Tensor> decoded;
+  std::vector<at::Tensor> decoded, held;
   for (const at::Tensor& tensor : means) {
     const at::Tensor mean = with_huge_pages(as_real(tensor));
     TORCH_CHECK_VALUE(mean.is_contiguous(), "means must be contiguous");
@@ -27,6 +28,8 @@ std::tuple<int64_t, int64_t, bool> open_mean(at::TensorList parts, at::TensorLis
     job.means.push_back(next_segment(job.means, mean, compact));
     job.means.back().data = decoded.back().mutable_data_ptr();
     job.means.back().format = format_of(type);
+    held.push_back(attach_start(job.means.back(), starts, held.size(), decoded.back()));
+    TORCH_CHECK_VALUE(type != at::kLong || !held.back().defined(), "only floats have a start");
   }
   for (const at::Tensor& part : parts) {
     const auto words = read_words(part);

@@ -52,16 +52,27 @@ inline at::Tensor readable(const at::Tensor& numbers, const kernels::Segment& se
   return copy_in_strips(place, numbers);
 }
 
+// Points a segment at its entry of `starts`, in the form of `numbers`, and returns what holds that.
+// There are no starts, or one for each tensor, which is empty if it has none.
+inline at::Tensor attach_start(kernels::Segment& segment, at::TensorList starts, size_t index,
+                               const at::Tensor& numbers) {
+  if (index >= starts.size() || starts[index].numel() == 0) return {};
+  at::Tensor start = as_real(starts[index]).to(numbers.options()).contiguous();
+  TORCH_CHECK_VALUE(start.sizes() == numbers.sizes(), "a start must have its tensor's shape");
+  segment.start = start.const_data_ptr();
+  return start;
+}
+
 // With a `lane_limit`, floats are paired, and `seed` decides how they are rounded.
 template <class Scope>
-std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, const at::Tensor& keys,
-                                               const at::Tensor& ivs, int64_t weight,
-                                               int64_t fraction_bits, int64_t limit,
+std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, at::TensorList starts,
+                                               const at::Tensor& keys, const at::Tensor& ivs,
+                                               int64_t weight, int64_t fraction_bits, int64_t limit,
                                                std::optional<int64_t> lane_limit, int64_t seed,
                                                double factor) {
   const StreamTensors masks(keys, ivs);
   const Scope scope(keys.device());
-  std::vector<at::Tensor> numbers;
+  std::vector<at::Tensor> numbers, held;
   kernels::Segments segments;
   for (const at::Tensor& tensor : update) {
     numbers.push_back(as_real(tensor));
@@ -75,6 +86,7 @@ std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, const at::
     numbers[i] = readable(numbers[i], segments[i], words);
     segments[i].data = const_cast<void*>(numbers[i].const_data_ptr());
     segments[i].format = format_of(numbers[i].scalar_type());
+    held.push_back(attach_start(segments[i], starts, i, numbers[i]));
   }
   const auto bits = static_cast<int>(fraction_bits);
   kernels::mask_update(

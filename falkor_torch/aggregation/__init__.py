@@ -4,12 +4,15 @@ from falkor_torch.aggregation.client import Client
 from falkor_torch.aggregation.cohort import Cohort
 from falkor_torch.aggregation.enrolment import Enrolment
 from falkor_torch.aggregation.funnel import Funnel
-from falkor_torch.aggregation.job import Job, Round
+from falkor_torch.aggregation.job import Job
 from falkor_torch.aggregation.local import LocalFederation
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.release import deal
 from falkor_torch.aggregation.result import Result, reconstruct
+from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.server import Server
+from falkor_torch.aggregation.spending import Spending
+from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.aggregation.vectors import MaskedSum, Share, Upload
 
 __all__ = [
@@ -25,6 +28,8 @@ __all__ = [
     "Round",
     "Server",
     "Share",
+    "Spending",
+    "Ticket",
     "Upload",
     "deal",
     "reconstruct",

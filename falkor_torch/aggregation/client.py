@@ -1,28 +1,39 @@
 """The party that holds private data."""
 
+import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from falkor_torch.aggregation.cohort import NONCE_BYTES, mask_keys
 from falkor_torch.aggregation.enrolment import SECRET_BYTES, Enrolment, shared_secret
-from falkor_torch.aggregation.job import Job, Round
+from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.round import Round
+from falkor_torch.aggregation.spending import Spending
 from falkor_torch.aggregation.vectors import Upload
 from falkor_torch.crypto import Identity, PublicIdentity, check_vouched, checked_identities
-from falkor_torch.encoding import StateDict
+from falkor_torch.encoding import Layout, StateDict
+from falkor_torch.encoding.fixed_point import change_of
 from falkor_torch.errors import ArgumentError, EncodingError, check_type, checked_integer
+
+_Masks: TypeAlias = tuple[Tensor, Tensor]  # a key and an IV for each server
+_log = logging.getLogger("falkor_torch")
 
 
 class Client:
-    """Masks updates for one job. It keeps no state between rounds.
+    """Masks updates for one job.
 
     Args:
         job: The job, from a source that this client trusts.
         identity: For a client that must stay enrolled over restarts. By default, a new one.
         trust: Servers' keys that came from their own operators. The job must have one of them, and
             each of its keys in format version 1 must be among them.
+        spending: Where to count spent privacy across restarts and jobs. By default, this object
+            counts its own rounds against the job's budget.
     """
 
     def __init__(
@@ -31,12 +42,20 @@ class Client:
         identity: Identity | None = None,
         *,
         trust: Iterable[PublicIdentity] | None = None,
+        spending: Spending | None = None,
     ) -> None:
         check_type("job", job, Job)
         _check_trust(job, trust)
         self.job = job
         self.identity = Identity.generate() if identity is None else identity
         check_type("identity", self.identity, Identity)
+        if spending is not None:
+            check_type("spending", spending, Spending)
+            spending.check_job(job)
+        has_budget = job.privacy is not None and job.privacy.rounds is not None
+        self._spending = spending or (Spending(None) if has_budget else None)
+        # Servers that answer a round without tickets cannot forget, and count only what they open.
+        self._always_spends = spending is not None
         joined = b"".join(shared_secret(self.identity, job.digest, s) for s in job.servers)
         self._secrets = torch.frombuffer(bytearray(joined), dtype=torch.uint8).view(
             -1, SECRET_BYTES
@@ -51,39 +70,76 @@ class Client:
         """Return a message for each of the job's servers, in order."""
         return [Enrolment.create(self.identity, self.job.digest, s) for s in self.job.servers]
 
-    def mask(self, round_: Round, update: StateDict, weight: int = 1) -> Upload:
+    def mask(self, round_: Round, update: StateDict | None, weight: int = 1) -> Upload:
         """Encode and mask an update, on its GPU if it is on one.
 
         Every call draws new masks. To retry a failed send, send the same upload again.
 
+        With `privacy`, a round that has tickets counts against this client's budget. An update
+        that is refused there is logged and replaced by zeros, as dropping out would tell on it.
+
         Args:
             round_: From `job.round(...)`.
-            update: Tensors with the job's keys, shapes and dtypes, in any order.
-            weight: Its weight in the mean, usually the number of examples. It is masked too.
-                With 0 the client abstains. With `privacy`, every client counts once.
+            update: Tensors with the job's keys, shapes and dtypes, in any order. None stands for
+                a weight of 0.
+            weight: Its weight in the mean, usually the number of examples. It is masked too. With
+                0 the client abstains. With `privacy`, every client counts once, and 0 sends zeros.
 
         Raises:
             EncodingError: The update does not fit the job, or holds a NaN or too large a value.
+            BudgetError: The round would spend more privacy than this client has left.
         """
         check_type("round_", round_, Round)
-        job = self.job
-        round_.id.check_job(job.digest, "the round")
+        round_.id.check_job(self.job.digest, "the round")
+        starts = round_.checked_starts()
+        if self._spending is not None and (round_.id.tickets or self._always_spends):
+            self._spending.add(round_)
         nonce = secrets.token_bytes(NONCE_BYTES)
-        takes_part = checked_integer("weight", weight, 0, 2**63, EncodingError) > 0
-        if not takes_part and job.privacy is None:  # or it would count towards min_clients
-            return Upload(
-                round_.id, self.id, nonce, torch.empty(0, dtype=torch.int64, device="cpu")
-            )
         masks = mask_keys(self._secrets, round_.id, np.frombuffer(nonce, np.uint8))
-        factor = 1.0
+        try:
+            words = self._words_of(update, weight, starts, masks)
+        except EncodingError as error:
+            if self.job.privacy is None or not round_.id.tickets:
+                raise
+            _log.error("falkor_torch: sending zeros to round %d: %s", round_.number, error)
+            words = self._words_of_nothing(masks)
+        return Upload(round_.id, self.id, nonce, words)
+
+    def _words_of(
+        self, update: StateDict | None, weight: int, starts: Sequence[Tensor], masks: _Masks
+    ) -> Tensor:
+        job, factor = self.job, 1.0
+        if update is None or checked_integer("weight", weight, 0, 2**63, EncodingError) == 0:
+            return self._words_of_nothing(masks)
         if job.privacy is not None:
-            weight, factor = 1, takes_part * job.privacy.clipping_factor(job.layout.arrange(update))
+            weight, factor = 1, job.privacy.clipping_factor(job.layout.arrange(update), starts)
         words = job.encoding.mask(
-            job.layout, update, masks, weight=weight, max_clients=job.max_clients, factor=factor
+            job.layout,
+            update,
+            masks,
+            weight=weight,
+            max_clients=job.max_clients,
+            factor=factor,
+            starts=starts,
         )
         if job.release is not None and job.privacy is None:  # clipping gives a bound of its own
-            job.release.check_update(job.inputs, update)
-        return Upload(round_.id, self.id, nonce, words)
+            changes = {
+                entry.name: change_of(update[entry.name], start)
+                for entry, start in zip(job.layout.entries, starts, strict=False)
+            }
+            job.release.check_update(job.inputs, changes or update)
+        return words
+
+    def _words_of_nothing(self, masks: _Masks) -> Tensor:
+        job = self.job
+        if job.privacy is None:  # masked zeros would count towards min_clients, and hide nobody
+            return torch.empty(0, dtype=torch.int64, device="cpu")
+        zeros = {
+            "zeros": torch.zeros((), dtype=torch.float64, device="cpu").expand(job.layout.words)
+        }
+        return job.encoding.mask(
+            Layout.of(zeros), zeros, masks, weight=1, max_clients=job.max_clients
+        )
 
     def __repr__(self) -> str:
         return f"Client({self.id.hex()})"

@@ -32,6 +32,7 @@ class Cohort(wire.Message):
     """
 
     KIND = wire.Kind.COHORT
+    VERSION = 2
 
     round: RoundId
     members: bytes

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from falkor_torch import ops
 from falkor_torch.aggregation.cohort import NONCE_BYTES, Cohort
-from falkor_torch.aggregation.job import Round
+from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.vectors import MaskedSum, Upload
 from falkor_torch.errors import ProtocolError, check_type
 
@@ -76,7 +76,9 @@ class Funnel:
         with self._lock:
             if self._total is None:
                 members = b"".join(sorted(map(b"".join, self._nonces.items())))
-                self._total = MaskedSum(Cohort(self.round.id, members), self._sum)
+                self._total = MaskedSum(
+                    Cohort(self.round.id, members), self._sum, self.round.starts
+                )
             return self._total
 
     @property

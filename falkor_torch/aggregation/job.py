@@ -3,20 +3,21 @@
 import hashlib
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
 from typing_extensions import override
 
 from falkor_torch import ops, wire
-from falkor_torch.aggregation.options import Options
+from falkor_torch.aggregation.options import Options, Updates
 from falkor_torch.aggregation.privacy import Privacy
-from falkor_torch.aggregation.round_id import RoundId
+from falkor_torch.aggregation.round import Round, hash_of, starts_of, ticket_values
+from falkor_torch.aggregation.round_id import KINDS, RoundId
+from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.crypto import PublicIdentity, checked_identities
 from falkor_torch.encoding import Encoding, Layout, StateDict
 from falkor_torch.errors import ArgumentError, check_type, checked_integer
-from falkor_torch.mpc import RELEASES, Release
+from falkor_torch.mpc import RELEASES, Newton, Release
 from falkor_torch.mpc.release import Inputs
 
 MAX_CLIENTS = 2**31 - 1
@@ -39,6 +40,8 @@ class Job(wire.Message):
         privacy: Clipping and noise, for differential privacy.
         release: What the servers compute on their shares and open, such as `mpc.FedAdam()`.
             By default, they open the mean.
+        updates: "models" if clients hand in trained models, from which the round's model is taken
+            off, or "changes" if nothing is to be. A job with `privacy` or an optimiser must say.
         coordinator: For a deployment, who may ask for shares.
         funnels: For a deployment, who may collect uploads.
         dealer: For a deployment, who deals the randomness for work on shares.
@@ -47,6 +50,7 @@ class Job(wire.Message):
     KIND = wire.Kind.JOB
     VERSION = 2
     HASHED_SINCE = 1
+    _version = VERSION
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class Job(wire.Message):
         encoding: Encoding = Encoding(),
         privacy: Privacy | None = None,
         release: Release | None = None,
+        updates: Updates | None = None,
         coordinator: PublicIdentity | None = None,
         funnels: Iterable[PublicIdentity] = (),
         dealer: PublicIdentity | None = None,
@@ -84,7 +89,9 @@ class Job(wire.Message):
         self.privacy = privacy
         self.release = release
         self._check_privacy_and_release()
-        self._version = self.VERSION
+        self.updates = _checked_updates(updates, privacy, release)
+        if self.version > 1:  # a stored job has to open, and its clients then set their own budget
+            self._check_terms_since_version_2()
         self._bytes = b"".join(super().to_buffers())
 
     @cached_property
@@ -115,6 +122,11 @@ class Job(wire.Message):
         return self.release is not None
 
     @property
+    def needs_model(self) -> bool:
+        """Whether a round that had no model to take off its updates would be wrong."""
+        return self.updates == "models" and not (self.privacy is None and self.release is None)
+
+    @property
     def inputs(self) -> Inputs:
         """What a release needs to know of the sums."""
         bits, fewest = self.encoding.fraction_bits, self.min_clients
@@ -123,13 +135,37 @@ class Job(wire.Message):
         largest = self.privacy.largest_sum(self.layout, bits, fewest, len(self.servers))
         return Inputs(self.layout, bits, largest / fewest / 2**bits)
 
-    def round(self, number: int, context: bytes = b"") -> "Round":
-        """Name a round. Servers answer once for each number.
+    def round(
+        self,
+        number: int,
+        context: bytes = b"",
+        *,
+        model: StateDict | bytes | None = None,
+        tickets: Iterable[Ticket] = (),
+        config: bytes = b"",
+        kind: str = KINDS[0],
+    ) -> Round:
+        """Name a round. Clients that were given different arguments cannot be unmasked together.
 
-        Put the hash of the global model in `context`: clients that were shown different models
-        then cannot be unmasked together.
+        Args:
+            number: Servers answer once for each.
+            context: Anything else that the clients must agree on.
+            model: What the clients start from. The round keeps its own copy, and with
+                `updates="models"` takes it off each update. A party that needs no values may give
+                another party's `round_.model_hash`.
+            tickets: One from each server, unless no server's identity was ever saved.
+            config: The settings that the clients were sent.
+            kind: "training" or "evaluation".
         """
-        return Round(self, RoundId(self.digest, number, context))
+        if kind not in KINDS:
+            raise ArgumentError(f"a round's kind must be one of {KINDS}")
+        values = ticket_values(self, number, tickets)
+        if model is None or isinstance(model, bytes):
+            model_hash, starts = model or b"", None
+        else:
+            model_hash, starts = hash_of(model), starts_of(self, model)
+        id_ = RoundId(self.digest, number, context, kind, model_hash, config, values)
+        return Round(self, id_, starts)
 
     @override
     def to_buffers(self) -> list[wire.Buffer]:
@@ -140,7 +176,7 @@ class Job(wire.Message):
         writer.raw(self.id)
         self.layout.write(writer)
         self.encoding.write(writer)
-        writer.text(Options(self.privacy, self.release).to_text())
+        writer.text(Options(self.privacy, self.release, self.updates).to_text())
         writer.integer(self.min_clients)
         writer.integer(self.max_clients)
         for group in (self.servers, self.funnels, [self.coordinator], [self.dealer]):
@@ -153,25 +189,27 @@ class Job(wire.Message):
     @override
     def read(cls, reader: wire.Reader) -> Self:
         job_id, layout, encoding = reader.raw(_ID_BYTES), Layout.read(reader), Encoding.read(reader)
-        privacy, release = Options.from_text(reader.text(), reader.version)
+        options = Options.from_text(reader.text(), reader.version)
         min_clients, max_clients = reader.integer(), reader.integer()
         servers, funnels, coordinator, dealer = (
             [_read_party(reader) for _ in range(reader.integer(most))]
             for most in (MAX_PARTIES, MAX_PARTIES, 1, 1)
         )
-        job = cls(
+        job = cls.__new__(cls)
+        job._version = reader.version
+        cls.__init__(
+            job,
             layout,
             servers,
             min_clients=min_clients,
             max_clients=max_clients,
             encoding=encoding,
-            privacy=privacy,
-            release=release,
+            **options._asdict(),
             coordinator=next(iter(coordinator), None),
             funnels=funnels,
             dealer=next(iter(dealer), None),
         )
-        vars(job).update(id=job_id, _version=reader.version, _bytes=bytes(reader.received))
+        vars(job).update(id=job_id, _bytes=bytes(reader.received))
         return job
 
     def _check_privacy_and_release(self) -> None:
@@ -190,6 +228,15 @@ class Job(wire.Message):
                     f"not of type {type(self.release).__name__}"
                 )
             self.release.check_job(self.inputs)
+
+    def _check_terms_since_version_2(self) -> None:
+        if self.coordinator and self.privacy and self.privacy.rounds is None:
+            raise ArgumentError(
+                "a job with a coordinator needs a privacy budget, or its root could open any "
+                "number of rounds; give Privacy rounds=, or use Privacy.for_budget"
+            )
+        if self.release is not None:
+            self.release.check_resolution(2.0**-self.encoding.fraction_bits)
 
     def __setattr__(self, name: str, value: object) -> None:
         if hasattr(self, "_bytes"):  # the digest vouches for every field
@@ -213,27 +260,20 @@ class Job(wire.Message):
         )
 
 
-@dataclass(frozen=True)
-class Round:
-    """One aggregation of a job. Every party gets it from `job.round(number, context)`."""
-
-    job: Job = field(repr=False)
-    id: RoundId
-
-    @property
-    def number(self) -> int:
-        """The round's number."""
-        return self.id.number
-
-    @property
-    def context(self) -> bytes:
-        """What else the round is bound to."""
-        return self.id.context
-
-    @property
-    def digest(self) -> bytes:
-        """The hash of the job, the number and the context."""
-        return self.id.digest
+def _checked_updates(updates: Updates | None, privacy: object, release: object) -> Updates:
+    if updates not in (None, "models", "changes"):
+        raise ArgumentError('updates must be "models" or "changes"')
+    if isinstance(release, Newton):
+        if updates == "models":
+            raise ArgumentError("Newton takes gradients and Hessians; leave out updates=")
+        return "changes"
+    if updates is None and not (privacy is None and release is None):
+        raise ArgumentError(
+            'with privacy= or release=, say what clients hand in: updates="models" for trained '
+            'models, from which the round\'s model is then taken off, or updates="changes" for '
+            "the old model minus the new, gradients or statistics"
+        )
+    return updates or "models"
 
 
 def _read_party(reader: wire.Reader) -> PublicIdentity:

@@ -10,6 +10,7 @@ from falkor_torch import ops
 from falkor_torch.aggregation.client import Client
 from falkor_torch.aggregation.funnel import Funnel
 from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES, Job
+from falkor_torch.aggregation.options import Updates
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.release import deal
 from falkor_torch.aggregation.result import Result, reconstruct
@@ -35,6 +36,7 @@ class LocalFederation:
         encoding: How numbers become ring words.
         privacy: Clipping and noise, for differential privacy.
         release: What the servers compute on their shares. By default, they open the mean.
+        updates: Whether clients hand in "models" or "changes", as for a `Job`.
         device: Where to sum and unmask. By default the template's GPU, if it is on one.
     """
 
@@ -48,6 +50,7 @@ class LocalFederation:
         encoding: Encoding = Encoding(),
         privacy: Privacy | None = None,
         release: Release | None = None,
+        updates: Updates | None = None,
         device: ops.Device | None = None,
     ) -> None:
         clients = checked_integer("clients", clients, 2, MAX_CLIENTS)
@@ -60,6 +63,7 @@ class LocalFederation:
             encoding=encoding,
             privacy=privacy,
             release=release,
+            updates=updates,
         )
         if device is None:
             device = next((tensor.device for tensor in template.values() if tensor.is_cuda), "cpu")
@@ -71,6 +75,7 @@ class LocalFederation:
         self,
         updates: Iterable[tuple[int, StateDict, int]],
         *,
+        model: StateDict | None = None,
         on_error: Callable[[int, EncodingError], None] | None = None,
     ) -> Result:
         """Run one round. Clients that are not in `updates` have dropped out.
@@ -78,14 +83,18 @@ class LocalFederation:
         Args:
             updates: A client's index, its update and its weight, for each that takes part. Each
                 is masked before the next is asked for, so a generator may reuse one model.
+            model: What the clients start from. It is copied before the first update is asked for.
             on_error: Told of a client whose update is refused, such as for a NaN. That client then
-                drops out and the round goes on. By default the error is raised.
+                drops out, or with `privacy` sends zeros. By default the error is raised.
         """
         check_type("updates", updates, Iterable)
         if self._servers[0].identity.lasting:  # after a fork
             self._refuse_to_lose_state()
             self._start_job()
-        round_ = self.job.round(next(self._round_numbers))
+        if self.job.privacy is not None:
+            self.job.privacy.check_budget(self._rounds_opened)
+        round_ = self.job.round(next(self._round_numbers), model=model)
+        round_.checked_starts()  # before anyone trains
         funnel = Funnel(round_, device=self.device)
         taken = set()
         for item in updates:
@@ -101,6 +110,7 @@ class LocalFederation:
                 if on_error is None:
                     raise EncodingError(f"client {index}: {error}") from None
                 on_error(index, error)
+                funnel.add(self._enrolled(index).mask(round_, None))
         total = funnel.close()
         if self.job.works_on_shares:
             programs: list[Program[Any]] = [server.release(total) for server in self._servers]

@@ -6,11 +6,13 @@ jobs did before it existed. One that this release does not know is refused.
 
 import dataclasses
 import json
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.errors import ArgumentError
 from falkor_torch.mpc import RELEASES, Release
+
+Updates: TypeAlias = Literal["models", "changes"]
 
 
 class Options(NamedTuple):
@@ -18,10 +20,11 @@ class Options(NamedTuple):
 
     privacy: Privacy | None = None
     release: Release | None = None
+    updates: Updates = "changes"
 
     def to_text(self) -> str:
         """Write every argument out. JSON keeps floats exactly."""
-        tagged: dict[str, object] = {}
+        tagged: dict[str, object] = {"updates": self.updates}
         if self.privacy is not None:
             tagged["privacy"] = dataclasses.asdict(self.privacy)
         if self.release is not None:

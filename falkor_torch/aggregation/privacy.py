@@ -1,22 +1,26 @@
 """Differential privacy: clients clip, and every server adds noise of its own."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from falkor_torch import ops
 from falkor_torch.encoding import Layout, StateDict
-from falkor_torch.errors import ArgumentError, ProtocolError, checked_integer
-from falkor_torch.mpc.optimizers import extreme, real_view
+from falkor_torch.encoding.fixed_point import change_of
+from falkor_torch.errors import ArgumentError, BudgetError, ProtocolError, checked_integer
+from falkor_torch.mpc.optimizers import extreme
 from falkor_torch.mpc.release import checked_number, settle_number
 from falkor_torch.ops.noise import discrete_gaussian
 
 _DEVIATIONS_RESERVED = 12  # noise passes that with probability 4e-33
-_FLOAT_SLACK = 1 + 2.0**-30  # covers the rounding of a client's norm in float64
+_FLOAT_SLACK = 1 + 2.0**-30  # covers rounding in float64
 _NORM_BLOCK = 2**16
 _ORDERS = 1 + np.geomspace(1e-6, 1e9, 20_000)  # of Rényi divergence; any gives a valid bound
 
@@ -30,14 +34,32 @@ class Privacy:
     Attributes:
         clip_norm: Clients scale a longer update down to this L2 norm, taken over all its tensors.
         noise_multiplier: Each server adds noise of this many clip norms to each value of the sum.
+        rounds: The budget: how many rounds may be opened. A job with a coordinator must have one.
     """
 
     clip_norm: float
     noise_multiplier: float
+    rounds: int | None = None
 
     def __post_init__(self) -> None:
         settle_number(self, "clip_norm", 1e-18, 1e18)
         settle_number(self, "noise_multiplier", 1e-18, 1e18)
+        if self.rounds is not None:
+            object.__setattr__(self, "rounds", checked_integer("rounds", self.rounds, 1, 2**63))
+
+    @classmethod
+    def for_budget(cls, *, epsilon: float, delta: float, rounds: int, clip_norm: float) -> Self:
+        """Return the least noise with which so many rounds spend at most `epsilon`."""
+        rho = largest_rho(epsilon, delta) / checked_integer("rounds", rounds, 1, 2**63)
+        noise_multiplier = math.sqrt(1 / (2 * rho)) * _FLOAT_SLACK
+        return cls(clip_norm=clip_norm, noise_multiplier=noise_multiplier, rounds=rounds)
+
+    def check_budget(self, spent: int) -> None:
+        """Refuse another round after so many."""
+        if self.rounds is not None and spent >= self.rounds:
+            raise BudgetError(
+                f"the job's privacy budget of {self.rounds:,} rounds is spent, so the job is over"
+            )
 
     def rho(self, rounds: int) -> float:
         """Return the zero-concentrated privacy that so many opened rounds spend."""
@@ -45,9 +67,8 @@ class Privacy:
 
     def epsilon(self, rounds: int, delta: float) -> float:
         """Return the ε that so many opened rounds spend, for a δ between 0 and 1."""
-        delta, rho = checked_number("delta", delta, 1e-300, 1 - 1e-9), self.rho(rounds)
-        # Canonne, Kamath and Steinke's conversion from Rényi privacy.
-        bounds = _ORDERS * rho + np.log1p(-1 / _ORDERS) - np.log(delta * _ORDERS) / (_ORDERS - 1)
+        rho = self.rho(rounds)
+        bounds = _ORDERS * rho + _conversion_terms(delta)
         return max(float(bounds.min()), 0.0) if rho else 0.0
 
     def sigma(self, layout: Layout, fraction_bits: int) -> int:
@@ -74,9 +95,11 @@ class Privacy:
                 "Encoding(fraction_bits=)"
             )
 
-    def clipping_factor(self, tensors: Iterable[Tensor]) -> float:
+    def clipping_factor(self, tensors: Sequence[Tensor], starts: Sequence[Tensor] = ()) -> float:
         """Return what to multiply an update by. With a NaN it is 1, and the encoding refuses."""
-        norm = math.sqrt(sum(map(_sum_of_squares, tensors)))
+        norm = math.sqrt(
+            sum(itertools.starmap(_sum_of_squares, itertools.zip_longest(tensors, starts)))
+        )
         return self.clip_norm / norm if self.clip_norm < norm < math.inf else 1.0
 
     def add_noise(self, share: Tensor, key: bytes, layout: Layout, fraction_bits: int) -> None:
@@ -99,7 +122,22 @@ class Privacy:
         return math.ldexp(self.clip_norm, fraction_bits) * _FLOAT_SLACK
 
 
-def _sum_of_squares(tensor: Tensor) -> float:
-    values = real_view(tensor.detach().resolve_conj()).reshape(-1)
-    blocks = values.split(_NORM_BLOCK) if values.is_cpu else [values]  # widened in the cache
-    return sum(float(torch.dot(wide, wide)) for wide in map(Tensor.double, blocks))
+def largest_rho(epsilon: float, delta: float) -> float:
+    """Return the most zero-concentrated privacy that stays within an ε and a δ."""
+    epsilon = checked_number("epsilon", epsilon, 1e-6, 1e6)
+    return float(((epsilon - _conversion_terms(delta)) / _ORDERS).max())
+
+
+def _conversion_terms(delta: float) -> NDArray[np.float64]:
+    """What Canonne, Kamath and Steinke's conversion adds to the Rényi privacy of each order."""
+    delta = checked_number("delta", delta, 1e-300, 1 - 1e-9)
+    terms: NDArray[np.float64] = np.log1p(-1 / _ORDERS) - np.log(delta * _ORDERS) / (_ORDERS - 1)
+    return terms
+
+
+def _sum_of_squares(tensor: Tensor, start: Tensor | None) -> float:
+    size = _NORM_BLOCK if tensor.is_cpu else max(tensor.numel(), 1)  # widened in the cache
+    blocks = tensor.detach().reshape(-1).split(size)
+    starts = () if start is None else start.reshape(-1).split(size)
+    changes = (change_of(*pair).reshape(-1) for pair in itertools.zip_longest(blocks, starts))
+    return sum(float(torch.dot(wide, wide)) for wide in changes)

@@ -25,6 +25,10 @@ from falkor_torch.mpc.session import DealerSession, Ring, ServerSession, Session
 from falkor_torch.ops import wide
 from falkor_torch.parties import Program
 
+STATE_IS_LOST = (
+    "the servers hold the optimiser's state of different rounds, as when a store is lost or "
+    "restored from a backup; put the newest store back, or start a new job"
+)
 _CHECKSUMS = 2
 
 
@@ -62,7 +66,7 @@ def serve(
 ) -> Program[Share]:
     """Run one server's part, or find that it has been run already, and return its output."""
     state, servers, number = attempt(), len(job.servers), cohort.round.number
-    run = yield from _agree(me, servers, total_digest, state)
+    run = yield from _agree(me, servers, total_digest, state, release_of(job).HAS_STATE)
     if number < state.progress.finished_round:
         raise ProtocolError(
             f"round {number} is older than round {state.progress.finished_round}, which is the "
@@ -92,7 +96,9 @@ def open_step(job: Job, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
     return release_of(job).decode(job.layout, numbers)
 
 
-def _agree(me: int, servers: int, total_digest: bytes, state: Attempt) -> Program[bytes]:
+def _agree(
+    me: int, servers: int, total_digest: bytes, state: Attempt, has_state: bool
+) -> Program[bytes]:
     """Bring all servers to the same last step, and name a new run."""
     progress = state.progress
     mine = state.id + progress.finished + progress.ready + total_digest
@@ -107,11 +113,10 @@ def _agree(me: int, servers: int, total_digest: bytes, state: Attempt) -> Progra
     latest = [run for run in set(finished) if all(run in pair for pair in pairs)]
     latest = [run for run in latest if run != NO_RUN or len(set(finished)) == 1]
     if len(latest) != 1:
-        raise ProtocolError(
-            "the servers hold the optimiser's state of different rounds, as when a store is lost "
-            "or restored from a backup; put the newest store back, or start a new job"
-        )
-    if latest != [progress.finished]:
+        if has_state:
+            raise ProtocolError(STATE_IS_LOST)
+        state.forget()
+    elif latest != [progress.finished]:
         state.finish()
     return hashlib.sha256(b"".join(attempts)).digest()[:RUN_BYTES]
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from falkor_torch.aggregation.job import Job
 from falkor_torch.aggregation.release import open_step
+from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.vectors import MaskedSum, Share
-from falkor_torch.errors import ProtocolError, check_type
+from falkor_torch.encoding import StateDict
+from falkor_torch.errors import ArgumentError, ProtocolError, check_type
 
 T = TypeVar("T")
 
@@ -51,11 +53,16 @@ class Result:
         return f"Result({weight}clients={self.clients})"
 
 
-def reconstruct(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Result:
+def reconstruct(
+    job: Job, total: MaskedSum, shares: Iterable[Share], *, model: StateDict | Round | None = None
+) -> Result:
     """Unmask a sum with one share from each server, in any order.
 
     For a job that works on shares, they are what the servers' `release` programs returned.
     The result is on the device of `total`.
+
+    If the round's model was taken off the updates, give it, or the round, as `model`. A sum that
+    comes straight from a funnel has its round's copy, which is then used.
 
     Raises:
         ProtocolError: A share is missing, repeated or for another cohort, or all weights were 0.
@@ -85,11 +92,28 @@ def reconstruct(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Result:
         step = _moved(open_step(job, parts), masked.device)
         return Result(None, None, len(total.cohort), step)
     mean, weight = job.encoding.open(
-        job.layout, [masked, *parts], len(total.cohort), max_clients=job.max_clients
+        job.layout,
+        [masked, *parts],
+        len(total.cohort),
+        max_clients=job.max_clients,
+        starts=_starts(job, total, model),
     )
     if job.privacy is not None:
         job.privacy.check_mean(mean)
     return Result(_moved(mean, masked.device), weight, len(total.cohort))
+
+
+def _starts(job: Job, total: MaskedSum, model: StateDict | Round | None) -> tuple[Tensor, ...]:
+    round_, starts = total.cohort.round, total.starts
+    if starts is None and model is not None and round_.model_hash and job.updates == "models":
+        given = model if isinstance(model, Round) else job.round(round_.number, model=model)
+        if given.job != job or given.model_hash != round_.model_hash:
+            raise ArgumentError(
+                f"model= is not the model that round {round_.number} started from. If that has "
+                "been trained in place since, pass the round, which has a copy: model=round_"
+            )
+        starts = given.starts
+    return Round(job, round_, starts).checked_starts()
 
 
 def _moved(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:

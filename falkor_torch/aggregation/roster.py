@@ -1,14 +1,61 @@
-"""The file in which a server's operator lists the clients that it may enrol."""
+"""The files in which a server's operator lists the clients that it may enrol, and may not."""
 
+import functools
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
+from falkor_torch import files
+from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.crypto import FINGERPRINT_BYTES
-from falkor_torch.errors import ArgumentError
+from falkor_torch.errors import ArgumentError, StoreError
 
 _DIGITS = 2 * FINGERPRINT_BYTES
 _ID = re.compile(f"[0-9a-fA-F]{{{_DIGITS}}}")
+_REVOKED_HEADING = "# falkor_torch revocations, format version 1. Keep this file with the roster.\n"
+
+
+class RosterError(ArgumentError):
+    """A roster cannot be read. Nobody is admitted until it is mended."""
+
+
+class RosterFile:
+    """Returns the ids in a file, which it reads again whenever that has changed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._read = functools.lru_cache(1)(lambda version: ClientSet.of(read_roster(path)))
+
+    def __call__(self) -> ClientSet:
+        """Return the ids."""
+        try:
+            facts = self.path.stat()
+        except OSError as error:
+            raise RosterError(f"cannot read the roster {self.path}: {error.strerror}") from None
+        return self._read((facts.st_ino, facts.st_ctime_ns, facts.st_size))
+
+
+class RevocationFile(RosterFile):
+    """A job's revoked clients, in the form of a roster. It outlives the server's store."""
+
+    def __call__(self) -> ClientSet:
+        """Return the ids. There is no file until the first revocation."""
+        return super().__call__() if os.path.lexists(self.path) else ClientSet()
+
+    def add(self, clients: Iterable[bytes]) -> None:
+        """Put more ids on the disk."""
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with files.locked(self.path.parent):
+                lines = (f"{client.hex()}\n" for client in sorted({*self(), *clients}))
+                text = _REVOKED_HEADING + "".join(lines)
+                files.write_whole(self.path, [text.encode()], mode=0o644, replace=True)
+        except OSError as error:
+            raise StoreError(
+                f"cannot keep revocations in {self.path}: {error.strerror}; make that folder "
+                "writable, or take the revoked clients off the roster"
+            ) from None
 
 
 def parse_id(text: str) -> bytes:
@@ -25,19 +72,17 @@ def parse_id(text: str) -> bytes:
 def read_roster(path: str | os.PathLike[str]) -> frozenset[bytes]:
     """Read one client id from each line. Blank lines, and all after a `#`, are skipped."""
     try:
-        text = Path(path).read_text("utf-8-sig")
+        text = Path(path).read_text("utf-8-sig", errors="replace")  # a remark may hold anything
     except OSError as error:
-        raise ArgumentError(f"cannot read the roster {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentError(f"the roster {path} is not UTF-8 text; save it as UTF-8") from None
+        raise RosterError(f"cannot read the roster {path}: {error.strerror}") from None
     clients = set()
     for number, line in enumerate(text.split("\n"), start=1):
         if field := line.partition("#")[0].strip():
             try:
                 clients.add(parse_id(field))
             except ArgumentError as error:
-                raise ArgumentError(
+                raise RosterError(
                     f"{path}, line {number}: {error}. Give each client's id a line of its own, "
-                    "and put any remark after a #."
+                    "put any remark after a #, and save the file as UTF-8."
                 ) from None
     return frozenset(clients)

@@ -1,10 +1,11 @@
 """The party that cancels its own part of the masks."""
 
+import functools
 import hashlib
 import logging
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -13,22 +14,31 @@ from torch import Tensor
 
 from falkor_torch import ops
 from falkor_torch.aggregation import release
+from falkor_torch.aggregation.admission import Admission, Roster
+from falkor_torch.aggregation.answers import NEEDS_A_STORE, Answers
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import Cohort, mask_keys
 from falkor_torch.aggregation.enrolment import Enrolment
-from falkor_torch.aggregation.job import Job, Round
-from falkor_torch.aggregation.store import Store
+from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.round import Round
+from falkor_torch.aggregation.round_id import MAX_NUMBER
+from falkor_torch.aggregation.store import Answer, Store
+from falkor_torch.aggregation.store_schema import noise_label_of_version_1
+from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.aggregation.vectors import MaskedSum, Share
 from falkor_torch.crypto import Identity
-from falkor_torch.errors import ArgumentError, ProtocolError, check_type
+from falkor_torch.errors import (
+    ArgumentError,
+    ProtocolError,
+    StoreError,
+    check_type,
+    checked_integer,
+)
 from falkor_torch.ops.masks import KEY_BYTES
+from falkor_torch.ops.noise import SAMPLER_VERSION
 from falkor_torch.parties import Program
 
-_NEEDS_A_STORE = (
-    "this server's identity was saved, loaded or copied, so the server needs a durable store: "
-    "pass store=, the full path of a file. Without one, a restart could answer a round twice "
-    "and so reveal a client's update."
-)
+_log = logging.getLogger("falkor_torch")
 
 
 class Server:
@@ -39,8 +49,9 @@ class Server:
         identity: This server's private identity.
         device: Where to compute shares.
         store: An SQLite file for the clients' secrets, the answered rounds and the optimiser's
-            state. Keep it as long as the identity. Only one that is never saved can do without.
-        roster: Returns the ids of the clients that the operator allows just now. By default, all.
+            state. Only an identity that is never saved can do without.
+        roster: The clients that the operator allows just now: a file of ids, or a function that
+            returns them. By default, all.
         mask_sum: Computes `ft.mask_sum(keys, ivs, n)` elsewhere, as `distributed.workers` does.
     """
 
@@ -51,7 +62,7 @@ class Server:
         *,
         device: ops.Device = "cpu",
         store: str | os.PathLike[str] | None = None,
-        roster: Callable[[], Collection[bytes]] | None = None,
+        roster: Roster | None = None,
         mask_sum: Callable[[Tensor, Tensor, int], Tensor] | None = None,
     ) -> None:
         check_type("job", job, Job)
@@ -60,18 +71,23 @@ class Server:
             raise ArgumentError(
                 f"{identity} is not one of the job's servers; check which you loaded"
             )
-        if store is None and not identity.commit_in_memory():
-            raise ArgumentError(_NEEDS_A_STORE)
+        if store is None and identity.lasting:
+            raise ArgumentError(NEEDS_A_STORE)
         self.job = job
         self.identity = identity
         self.index = job.servers.index(identity.public)
         self.device = ops.checked_device(device)
-        self._roster = roster
         self._mask_sum = mask_sum
-        self._durable = store is not None
         self._store = Store(_checked_path(store), job.digest, identity.id)
-        if self._durable:
-            identity.make_lasting()
+        if self._store.is_new and identity.lasting:
+            _log.warning(
+                "falkor_torch: starting an empty store at %s. If it has been lost, its clients "
+                "have to enrol again.",
+                _checked_path(store),
+            )
+        self._admission = Admission(self._store, roster, job.digest, identity.id)
+        self._answers = Answers(job, identity, self._store)
+        self._keep_early_answers()
 
     def enrol(self, *enrolments: Enrolment) -> None:
         """Accept clients, all or none. Enrolling again is harmless.
@@ -82,23 +98,18 @@ class Server:
         """
         for enrolment in enrolments:
             check_type("enrolment", enrolment, Enrolment)
-            if self._roster is not None and enrolment.client not in self._roster():
-                raise ProtocolError(
-                    f"client {enrolment.client.hex()} is not on the roster of server {self.index}; "
-                    "ask its operator to add that id"
-                )
+        self._admission.check_may_enrol(ClientSet.of([each.client for each in enrolments]))
         self._store.add_secrets(
             [(each.client, each.open(self.identity, self.job.digest)) for each in enrolments]
         )
 
     def revoke(self, *clients: bytes) -> None:
         """Keep clients out of this job for good, from the next round that is opened."""
-        self._store.revoke(ClientSet.of(clients))
+        self._admission.revoke(ClientSet.of(clients))
 
     def enrolled(self) -> ClientSet:
         """Return the ids of the clients that are enrolled, on the roster and not revoked."""
-        clients = self._store.enrolled() - self._store.revoked()
-        return clients if self._roster is None else clients & ClientSet.of(self._roster())
+        return self._admission.admitted()
 
     def open_round(self, round_: Round) -> ClientSet:
         """Return `enrolled()`, and promise to count those in this round whatever happens to them.
@@ -108,11 +119,30 @@ class Server:
         """
         check_type("round_", round_, Round)
         round_.id.check_job(self.job.digest, "the round")
-        if self._store.cohort_of(round_.number) is not None:
+        if self._store.answer_to(round_.number) is not None:
             raise ProtocolError(f"round {round_.number} was already answered; use a new number")
         clients = self.enrolled()
         self._store.open_round(round_.number, clients)
         return clients
+
+    def ticket(self, number: int) -> Ticket:
+        """Draw the ticket that a round must hold for this server to answer it.
+
+        Asking again returns the same ticket, and asking for another number cancels it. So let only
+        the party that drives the rounds ask.
+
+        Raises:
+            ProtocolError: The number was already answered.
+            BudgetError: The job's privacy budget is spent.
+        """
+        number = checked_integer("the round number", number, 0, MAX_NUMBER)
+        return Ticket(self.job.digest, number, self.index, self._answers.ticket(number))
+
+    def finish_old_round(self, number: int) -> None:
+        """Vouch that a round in format version 1, which has no ticket, has never been answered."""
+        if self.job.version > 1:
+            raise ArgumentError("this job has no rounds in format version 1; open a new round")
+        self._answers.give_leave(checked_integer("the round number", number, 0, MAX_NUMBER))
 
     def share(self, cohort: Cohort) -> Share:
         """Return minus the sum of the masks that a cohort's clients made for this server.
@@ -122,7 +152,7 @@ class Server:
         Raises:
             ProtocolError: The cohort is too small or too large, has a client that is not enrolled
                 or was revoked, or is not the one that was already answered for its round number.
-                Or the job works on shares.
+                Or the round lacks this server's unspent ticket, or the job works on shares.
         """
         check_type("cohort", cohort, Cohort)
         if self.job.works_on_shares:
@@ -130,8 +160,7 @@ class Server:
                 f"this job releases only {type(self.job.release).__name__}'s step, so no server "
                 "hands out its share of the sum; run server.release(total)"
             )
-        secrets = self._accept(cohort, cohort.digest)
-        return Share(self.index, cohort.digest, self._own_words(cohort, secrets))
+        return Share(self.index, cohort.digest, self._accept(cohort, cohort.digest)())
 
     def release(self, total: MaskedSum) -> Program[Share]:
         """Return this server's program for a job that works on shares, as party `index`.
@@ -145,15 +174,17 @@ class Server:
                 program raises it too, if there is no step or the servers disagree.
             IntegrityError: From the program, if the sum fails its check.
         """
-        release.release_of(self.job)
+        has_state = release.release_of(self.job).HAS_STATE
         check_type("total", total, MaskedSum)
         cohort, masked = total.cohort, total.checked_words(self.job.words).cpu()
         digest = hashlib.sha256(b"falkor/v1/total" + cohort.digest)
         digest.update(masked.numpy().data)
-        secrets = self._accept(cohort, digest.digest())
+        if has_state and self._answers.count() is None and self._store.lost_answers():
+            raise ProtocolError(release.STATE_IS_LOST)  # even if all servers have lost the same
+        own_words = self._accept(cohort, digest.digest())
 
         def share_of_sum() -> Tensor:
-            words = self._own_words(cohort, secrets).cpu()
+            words = own_words().cpu()
             return words.add_(masked) if self.index == len(self.job.servers) - 1 else words
 
         return release.serve(
@@ -161,29 +192,48 @@ class Server:
         )
 
     def epsilon(self, delta: float) -> float:
-        """Return the ε spent on the rounds that this server has answered: without noise, ∞."""
-        privacy = self.job.privacy
-        return privacy.epsilon(self._store.rounds_answered(), delta) if privacy else math.inf
+        """Return the ε spent on the rounds that this server has answered: without noise, ∞.
+
+        Raises:
+            StoreError: The store may have forgotten rounds, so that the count could be too low.
+        """
+        if self.job.privacy is None:
+            return math.inf
+        if (answered := self._answers.count()) is None:
+            raise StoreError(
+                "this server's store was lost or restored, or did not see the job from round 0, so "
+                "it could count too few rounds; use job.privacy.epsilon(rounds, delta)"
+            )
+        return self.job.privacy.epsilon(answered, delta)
 
     def close(self) -> None:
         """Release the store."""
         self._store.close()
 
-    def _accept(self, cohort: Cohort, request_digest: bytes) -> Tensor:
-        """Check a cohort and commit to it, and return its clients' secrets."""
-        cohort.round.check_job(self.job.digest, "the cohort")
-        if not self.job.min_clients <= len(cohort) <= self.job.max_clients:
+    def _accept(self, cohort: Cohort, request: bytes) -> Callable[[], Tensor]:
+        """Check a cohort and commit to it, and return what computes this server's words."""
+        job = self.job
+        cohort.round.check_job(job.digest, "the cohort")
+        if not job.min_clients <= len(cohort) <= job.max_clients:
             raise ProtocolError(
                 f"the cohort has {len(cohort):,} clients, but the job has min_clients "
-                f"{self.job.min_clients:,} and max_clients {self.job.max_clients:,}; "
+                f"{job.min_clients:,} and max_clients {job.max_clients:,}; "
                 "run the round again with a number in that range"
             )
         secrets = torch.from_numpy(self._store.secrets_of(cohort.ids()))
-        self._check_admitted(cohort)
-        self._commit_to(cohort.round.number, request_digest)
-        return secrets
+        if self._store.answer_to(cohort.round.number) is None:  # or it was checked then
+            self._admission.check_cohort(cohort)
+        # Fixed for a cohort, or it could be averaged away. New for any other, or it would cancel.
+        noise_label = b"falkor/v2/noise" + cohort.digest
+        answer = self._answers.commit(cohort.round, Answer(request, noise_label, SAMPLER_VERSION))
+        if job.privacy is not None and answer.sampler != SAMPLER_VERSION:
+            raise ProtocolError(
+                f"round {cohort.round.number} was answered with noise that this falkor_torch "
+                "cannot draw again, and two noises could be averaged; open a new round"
+            )
+        return functools.partial(self._own_words, cohort, secrets, answer.noise_label)
 
-    def _own_words(self, cohort: Cohort, secrets: Tensor) -> Tensor:
+    def _own_words(self, cohort: Cohort, secrets: Tensor, noise_label: bytes) -> Tensor:
         job = self.job
         keys, ivs = mask_keys(secrets.to(self.device), cohort.round, cohort.nonces())
         if self._mask_sum is None:
@@ -191,40 +241,16 @@ class Server:
         else:
             words = self._mask_sum(keys, ivs, job.words).neg_()
         if job.privacy is not None:
-            # Fixed for the round, since fresh draws could be averaged away.
-            purpose = b"falkor/v1/noise" + job.digest + cohort.round.number.to_bytes(8)
-            key = self.identity.derive(purpose, KEY_BYTES)
+            key = self.identity.derive(noise_label, KEY_BYTES)
             job.privacy.add_noise(words, key, job.layout, job.encoding.fraction_bits)
         return words
 
-    def _check_admitted(self, cohort: Cohort) -> None:
-        number, ids = cohort.round.number, cohort.ids()
-        if self._store.cohort_of(number) is not None:
-            return  # it was checked when it was first answered
-        admitted = self._store.admitted_to(number)
-        if admitted is None and self._roster is not None:
-            admitted = self.enrolled()
-        barred = ids[self._store.revoked().holds(ids) if admitted is None else ~admitted.holds(ids)]
-        if len(barred):
-            raise ProtocolError(
-                f"server {self.index} does not admit client {barred[:1].tobytes().hex()} to round "
-                f"{number}: it is revoked, off the roster, or enrolled after the round was opened; "
-                "run a new round without it"
-            )
-
-    def _commit_to(self, number: int, request_digest: bytes) -> None:
-        """Hold to one cohort for each round number: two answers differ by a victim's mask."""
-        first = self.identity.commit(self.job.digest + number.to_bytes(8), request_digest)
-        if self._durable or first is not None:
-            first = self._store.commit_to_cohort(number, first or request_digest)
-        if first is None:
-            raise ArgumentError(_NEEDS_A_STORE)
-        if first != request_digest:
-            other = "cohort or total" if self.job.works_on_shares else "cohort"
-            raise ProtocolError(
-                f"round {number} was already answered for another {other}, and a second answer "
-                "could reveal a client's update; use a new round number"
-            )
+    def _keep_early_answers(self) -> None:
+        for round_, request in self.identity.early_answers.items():
+            if round_.startswith(self.job.digest):
+                number = int.from_bytes(round_.removeprefix(self.job.digest))
+                label = noise_label_of_version_1(self.job.digest, number)
+                self._store.record(number, Answer(request, label, sampler=1))
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("a server cannot be copied; make another with its identity and store")
@@ -244,11 +270,4 @@ def _checked_path(store: str | os.PathLike[str] | None) -> Path | None:
         return None
     if not isinstance(store, str | os.PathLike) or os.fspath(store) in {"", ":memory:"}:
         raise ArgumentError("store must be the path of a file, so that it is durable")
-    given = Path(os.path.expanduser(store))
-    if not given.is_absolute() and not given.exists():
-        logging.getLogger("falkor_torch").warning(
-            "falkor_torch: starting an empty store at %s. Give its full path, so that a restart "
-            "from another folder does not forget the rounds that were answered.",
-            given.absolute(),
-        )
-    return given.absolute()
+    return Path(os.path.expanduser(store)).absolute()

@@ -20,17 +20,6 @@ from falkor_torch.errors import ProtocolError, StoreError
 RUN_BYTES = 16
 NO_RUN = bytes(RUN_BYTES)
 
-# Made by the first release, as most jobs have none.
-_TABLES = (
-    """CREATE TABLE IF NOT EXISTS steps (
-        job BLOB NOT NULL, server BLOB NOT NULL, attempt BLOB NOT NULL, steps INTEGER NOT NULL,
-        finished BLOB NOT NULL, finished_round INTEGER NOT NULL,
-        ready BLOB NOT NULL, ready_round INTEGER NOT NULL, PRIMARY KEY (job, server))""",
-    """CREATE TABLE IF NOT EXISTS step_blocks (
-        job BLOB NOT NULL, server BLOB NOT NULL, run BLOB NOT NULL, name TEXT NOT NULL,
-        block INTEGER NOT NULL, checksum INTEGER NOT NULL, words BLOB NOT NULL,
-        PRIMARY KEY (job, server, run, name, block))""",
-)
 _MINE = "job = ?1 AND server = ?2"
 
 
@@ -68,6 +57,11 @@ class Attempt:
         self._run = run
         with self._transaction():
             self._keep_only(self.progress._replace(ready=NO_RUN, ready_round=-1))
+
+    def forget(self) -> None:
+        """Drop all runs, as if there had been no step."""
+        with self._transaction():
+            self._keep_only(Progress())
 
     def read(self, name: str, block: int) -> Tensor | None:
         """Return words of the last finished run, if there is one."""

@@ -1,41 +1,33 @@
-"""What a server must not forget: its clients' secrets, and the cohort of each round it answered."""
+"""What a server keeps: its clients' secrets, whom it has revoked, and its answer to each round."""
 
 import hmac
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.key_table import KeyTable
-from falkor_torch.aggregation.step_store import _TABLES, Attempt
-from falkor_torch.database import Database, Schema
+from falkor_torch.aggregation.step_store import Attempt
+from falkor_torch.aggregation.store_schema import SCHEMA
+from falkor_torch.database import Database
 from falkor_torch.errors import ProtocolError
 
-_SCHEMA = Schema(
-    b"FLKR",
-    [
-        (
-            """CREATE TABLE enrolments (
-            serial INTEGER PRIMARY KEY AUTOINCREMENT,
-            job BLOB NOT NULL, server BLOB NOT NULL, client BLOB NOT NULL, secret BLOB NOT NULL,
-            UNIQUE (client, job, server))""",
-            """CREATE TABLE answers (
-            job BLOB NOT NULL, server BLOB NOT NULL, round INTEGER NOT NULL, cohort BLOB NOT NULL,
-            PRIMARY KEY (job, server, round)) WITHOUT ROWID""",
-            """CREATE TABLE revocations (
-            job BLOB NOT NULL, server BLOB NOT NULL, client BLOB NOT NULL,
-            PRIMARY KEY (job, server, client)) WITHOUT ROWID""",
-            """CREATE TABLE open_rounds (
-            job BLOB NOT NULL, server BLOB NOT NULL, round INTEGER NOT NULL, clients BLOB NOT NULL,
-            PRIMARY KEY (job, server))""",
-        ),
-        _TABLES,
-    ],
-    "start a new job",
-    ["step_blocks"],
-)
+
+class Answer(NamedTuple):
+    """All that it takes to give an answer again, bit for bit.
+
+    Attributes:
+        request: The digest of the cohort, or for work on shares of the total.
+        noise_label: What the key of its noise is derived from.
+        sampler: The version of the sampler that turns that key into noise.
+    """
+
+    request: bytes
+    noise_label: bytes
+    sampler: int
 
 
 class Store:
@@ -45,7 +37,8 @@ class Store:
     """
 
     def __init__(self, path: Path | None, job_digest: bytes, server: bytes) -> None:
-        self._database = Database(path, _SCHEMA)
+        self._database = Database(path, SCHEMA)
+        self.is_durable, self.is_new = path is not None, self._database.is_new
         self._owner = (job_digest, server)
         self._table = KeyTable()
         self._last_serial_in_table = 0
@@ -54,10 +47,6 @@ class Store:
         """Keep pairs of client id and secret, all or none. A client's secret never changes."""
         with self._database.transaction():
             for client, secret in enrolments:
-                if self._select("1 FROM revocations", "AND client = ?", client):
-                    raise ProtocolError(
-                        f"client {client.hex()} has been revoked; it needs a new identity"
-                    )
                 known = self._select("secret FROM enrolments", "AND client = ?", client)
                 if not known:
                     self._insert(
@@ -99,19 +88,40 @@ class Store:
         found = self._select("clients FROM open_rounds", "AND round = ?", round_number)
         return ClientSet(found[0]) if found else None
 
-    def cohort_of(self, round_number: int) -> bytes | None:
-        """Return the digest of the cohort for which a round was answered, if it was."""
-        return next(iter(self._select("cohort FROM answers", "AND round = ?", round_number)), None)
+    def answer_to(self, round_number: int) -> Answer | None:
+        """Return how a round was answered, if it was."""
+        columns = f"{', '.join(Answer._fields)} FROM answers"
+        rows = self._rows(columns, "AND round = ?", round_number)
+        return Answer(*rows[0]) if rows else None
 
-    def commit_to_cohort(self, round_number: int, cohort_digest: bytes) -> bytes | None:
-        """Return the first cohort given for a round, once that is on the disk."""
+    def record(self, round_number: int, answer: Answer) -> Answer:
+        """Return the first answer given for a round, once that is on the disk."""
         with self._database.transaction():
-            self._insert("INSERT OR IGNORE INTO answers", round_number, cohort_digest)
-            return self.cohort_of(round_number)
+            self._insert("INSERT OR IGNORE INTO answers", round_number, *answer)
+            return self.answer_to(round_number) or answer
 
-    def rounds_answered(self) -> int:
-        """Count the rounds that have a cohort."""
-        return int(self._select("count(*) FROM answers")[0])
+    def count_answers(self, at_least: int) -> int:
+        """Count the answers. If fewer are here than are known of, note the rest as lost."""
+        with self._database.transaction():
+            known = self._select("count(*) FROM answers")[0] + self.lost_answers()
+            if known < at_least:
+                self._insert("INSERT INTO losses", at_least - known)
+            return max(int(known), at_least)
+
+    def lost_answers(self) -> int:
+        """Count the answers that this store is known to have forgotten."""
+        return sum(self._select("answers FROM losses"))
+
+    def note_gap_before(self, round_number: int) -> None:
+        """Note a possible loss, if rounds may have run between the last one here and this one."""
+        with self._database.transaction():
+            seen = self._select("round FROM answers") + self._select("round FROM open_rounds")
+            if round_number > max(seen, default=-1) + 1:
+                self._insert("INSERT INTO losses", 0)
+
+    def is_whole(self) -> bool:
+        """Tell whether nothing suggests that answers were forgotten."""
+        return not self._select("1 FROM losses")
 
     def new_attempt(self) -> Attempt:
         """Start a release, and stop any that is under way."""
@@ -134,10 +144,13 @@ class Store:
             self._last_serial_in_table = newest
         return self._table
 
-    def _select(self, column_from_table: str, condition: str = "", *values: object) -> list[bytes]:
-        query = f"SELECT {column_from_table} WHERE job = ? AND server = ? {condition}"
+    def _select(self, column_from_table: str, condition: str = "", *values: object) -> list[Any]:
+        return [value for (value,) in self._rows(column_from_table, condition, *values)]
+
+    def _rows(self, columns_from_table: str, condition: str, *values: object) -> list[Any]:
+        query = f"SELECT {columns_from_table} WHERE job = ? AND server = ? {condition}"
         with self._database.reporting_errors():
-            return [value for (value,) in self._database.execute(query, *self._owner, *values)]
+            return self._database.execute(query, *self._owner, *values).fetchall()
 
     def _insert(self, into: str, *values: object) -> None:
         self._database.execute(f"{into} VALUES (?, ?{', ?' * len(values)})", *self._owner, *values)

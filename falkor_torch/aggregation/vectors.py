@@ -43,6 +43,7 @@ class Upload(_Vector):
     """One client's masked update. It may be made public."""
 
     KIND = wire.Kind.UPLOAD
+    VERSION = 2
 
     round: RoundId
     client: bytes
@@ -76,12 +77,18 @@ class Upload(_Vector):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MaskedSum(_Vector):
-    """The sum of a cohort's uploads. It may be made public."""
+    """The sum of a cohort's uploads. It may be made public.
+
+    Attributes:
+        starts: Its round's copy of the model, if the funnel had that. It is not sent.
+    """
 
     KIND = wire.Kind.MASKED_SUM
+    VERSION = 2
 
     cohort: Cohort
     words: Tensor
+    starts: tuple[Tensor, ...] | None = None
 
     @override
     def write(self, writer: wire.Writer) -> None:

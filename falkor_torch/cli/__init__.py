@@ -6,9 +6,9 @@ from falkor_torch import __version__
 from falkor_torch.cli.demo import demo
 from falkor_torch.cli.info import info
 from falkor_torch.cli.job import job
-from falkor_torch.cli.keys import keygen, show
+from falkor_torch.cli.keys import keygen, pubkey, show
 from falkor_torch.cli.repeats import refuse_repeats
-from falkor_torch.cli.serve import revoke, serve
+from falkor_torch.cli.serve import finish_round, revoke, serve
 from falkor_torch.cli.simulate import simulate
 from falkor_torch.errors import FalkorError
 
@@ -26,7 +26,10 @@ class _Program(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Program, commands=[demo, info, job, keygen, revoke, serve, show, simulate])
+@click.group(
+    cls=_Program,
+    commands=[demo, finish_round, info, job, keygen, pubkey, revoke, serve, show, simulate],
+)
 @click.version_option(__version__)
 def main() -> None:
     """Secure aggregation for federated learning in PyTorch."""

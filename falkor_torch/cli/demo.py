@@ -69,7 +69,7 @@ def _train(rounds: int, console: Console) -> dict[str, float]:
             online = chance.sample(range(CLIENTS), CLIENTS - DROPOUTS)
             with parties.timing("training"):
                 updates = train_all(secure, online)
-            secure = parties.run_round(number, updates)
+            secure = parties.run_round(number, secure, updates)
             plain = _plain_mean(train_all(plain, online))
             errors = (
                 (secure[name] - mean).abs().max() for name, mean in _plain_mean(updates).items()
@@ -101,8 +101,9 @@ class _Parties:
             for server, enrolment in zip(self._servers, client.enrolments(), strict=True):
                 server.enrol(enrolment)
 
-    def run_round(self, number: int, updates: Updates) -> StateDict:
-        round_ = self._job.round(number)
+    def run_round(self, number: int, model: StateDict, updates: Updates) -> StateDict:
+        tickets = [server.ticket(number) for server in self._servers]
+        round_ = self._job.round(number, model=model, tickets=tickets)
         with self.timing("masking"):
             uploads = [self._clients[i].mask(round_, *update) for i, update in updates.items()]
         with self.timing("unmasking"):

@@ -8,6 +8,7 @@ import click
 
 from falkor_torch import files
 from falkor_torch.aggregation import Job, Privacy
+from falkor_torch.aggregation.options import Updates
 from falkor_torch.cli.extras import needing
 from falkor_torch.cli.keys import FILE, describe, save
 from falkor_torch.crypto import PublicIdentity
@@ -48,7 +49,20 @@ def job() -> None:
     "--privacy",
     type=(float, float),
     metavar="CLIP_NORM NOISE_MULTIPLIER",
-    help="Clip updates, and add noise.",
+    help="Clip updates, and add noise. It needs --rounds and --updates.",
+)
+@click.option(
+    "--budget",
+    type=(float, float, float),
+    metavar="CLIP_NORM EPSILON DELTA",
+    help="The same, with the least noise that keeps --rounds within this budget.",
+)
+@click.option("--rounds", type=int, help="How many rounds a job with noise may open.")
+@click.option(
+    "--updates",
+    type=click.Choice(["models", "changes"]),
+    help="Whether clients hand in trained models, or changes, gradients or statistics. A job with "
+    "noise or an optimiser must say.  [default: models]",
 )
 @click.option(
     "--release", type=click.Choice(list(RELEASES)), help="Open only this step, and not the mean."
@@ -72,6 +86,9 @@ def new(
     fraction_bits: int | None,
     compact: tuple[float, int] | None,
     privacy: tuple[float, float] | None,
+    budget: tuple[float, float, float] | None,
+    rounds: int | None,
+    updates: Updates | None,
     release: str | None,
     settings: tuple[str, ...],
     dealer: Path | None,
@@ -81,6 +98,11 @@ def new(
         raise click.UsageError("--compact chooses its own precision; leave out --fraction-bits")
     if bool(release) != bool(dealer) or (settings and not release):
         raise click.UsageError("--release and --dealer go together, and --set needs both")
+    if updates is None and (privacy or budget or release) and release != "Newton":
+        raise click.UsageError(
+            "with noise or an optimiser, say what clients hand in: --updates models for trained "
+            "models, or --updates changes for the old model minus the new, gradients or statistics"
+        )
     encoding = Encoding() if fraction_bits is None else Encoding(fraction_bits)
     made = Job(
         _read_model(model),
@@ -88,7 +110,8 @@ def new(
         min_clients=min_clients,
         max_clients=max_clients,
         encoding=Encoding.compact(bound=compact[0], max_weight=compact[1]) if compact else encoding,
-        privacy=Privacy(clip_norm=privacy[0], noise_multiplier=privacy[1]) if privacy else None,
+        privacy=_privacy(privacy, budget, rounds),
+        updates=updates,
         release=_release(release, settings) if release else None,
         dealer=_public(dealer) if dealer else None,
         coordinator=_public(coordinator),
@@ -96,6 +119,21 @@ def new(
     )
     save(output, made)
     click.echo(describe(made))
+
+
+def _privacy(
+    noise: tuple[float, float] | None, budget: tuple[float, float, float] | None, rounds: int | None
+) -> Privacy | None:
+    if noise is None and budget is None and rounds is None:
+        return None
+    if noise and rounds is not None and not budget:
+        return Privacy(clip_norm=noise[0], noise_multiplier=noise[1], rounds=rounds)
+    if budget and rounds is not None and not noise:
+        clip_norm, epsilon, delta = budget
+        return Privacy.for_budget(epsilon=epsilon, delta=delta, rounds=rounds, clip_norm=clip_norm)
+    raise click.UsageError(
+        "a job with noise needs --rounds, the most it may open, and either --privacy or --budget"
+    )
 
 
 def _release(name: str, settings: tuple[str, ...]) -> Release:

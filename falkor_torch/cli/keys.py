@@ -1,4 +1,4 @@
-"""`falkor keygen` and `falkor show`: the files that parties hand each other."""
+"""`falkor keygen`, `pubkey` and `show`: the files that parties hand each other."""
 
 from pathlib import Path
 
@@ -25,9 +25,22 @@ def keygen(names: tuple[str, ...]) -> None:
 
 
 @click.command()
+@click.argument("key", type=FILE)
+@click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
+def pubkey(key: Path, output: Path) -> None:
+    """Write the public half of KEY to OUTPUT, in today's format. Print its id."""
+    public = files.load(Identity, key).public
+    save(output, public)
+    click.echo(public.label)
+
+
+@click.command()
 @click.argument("file", type=FILE)
 def show(file: Path) -> None:
-    """Print the id of a .key or .pub file, or describe a job."""
+    """Print the id of a .key or .pub file, or describe a job.
+
+    For a public key in format version 1, whose id proves nothing, print a hash of the whole key.
+    """
     if file.suffix in {".key", ".pub"}:
         party = (
             files.load(Identity, file).public
@@ -46,6 +59,7 @@ def describe(job: Job) -> str:
         ("model", f"{len(job.layout.entries):,} tensors, {job.layout.words:,} values"),
         ("upload", f"{8 * job.words:,} bytes"),
         ("encoding", repr(job.encoding)),
+        ("updates", job.updates),
         ("privacy", repr(job.privacy) if job.privacy else "no noise"),
         ("release", repr(job.release) if job.release else "the mean"),
         ("clients", f"{job.min_clients:,} to {job.max_clients:,} a round"),

@@ -1,4 +1,4 @@
-"""`falkor serve` and `falkor revoke`."""
+"""`falkor serve`, and what an operator tells a server: `falkor revoke` and `finish-round`."""
 
 import logging
 from pathlib import Path
@@ -53,15 +53,34 @@ def dealer(config: Path) -> None:
 @click.argument("ids", nargs=-1, required=True)
 def revoke(config: Path, ids: tuple[str, ...]) -> None:
     """Keep clients out of a server's job for good, from its next round. It may be running."""
-    with needing("services"):
-        from falkor_torch.services.config import ServerConfig
-    settings, clients = ServerConfig.read(config), [parse_id(each) for each in ids]
-    if not settings.store.exists():
-        raise click.ClickException(f"there is no store at {settings.store}; start the server first")
-    with Server(settings.job, settings.identity, store=settings.store) as running:
+    clients = [parse_id(each) for each in ids]
+    with _server_of(config) as running:
         enrolled = running.enrolled()
         running.revoke(*clients)
     for client in clients:
         click.echo(
             f"revoked {client.hex()}{'' if client in enrolled else ', which was not enrolled'}"
         )
+
+
+@click.command()
+@click.argument("config", type=FILE)
+@click.argument("number", type=int)
+def finish_round(config: Path, number: int) -> None:
+    """Let a server answer a round that was opened before there were tickets.
+
+    You vouch that it has never answered that round, as it might have if its store is from a
+    backup. Run this as the server's own user.
+    """
+    with _server_of(config) as running:
+        running.finish_old_round(number)
+    click.echo(f"round {number} may be answered once")
+
+
+def _server_of(config: Path) -> Server:
+    with needing("services"):
+        from falkor_torch.services.config import ServerConfig
+    settings = ServerConfig.read(config)
+    if not settings.store.exists():
+        raise click.ClickException(f"there is no store at {settings.store}; start the server first")
+    return Server(settings.job, settings.identity, store=settings.store, roster=settings.roster)

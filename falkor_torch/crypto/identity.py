@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import threading
 from collections.abc import Callable
 from functools import cached_property
 from typing import Self
@@ -25,9 +24,9 @@ _SEED_BYTES = 32
 class Identity(wire.Message):
     """Signing and sealing keys, all derived from one secret seed. Make one with `generate()`.
 
-    An identity that lives in one process can itself remember what it has committed to. Once it is
-    saved, loaded, copied or forked it is `lasting`: other copies may exist, so only a durable store
-    can keep it to its word. What it had committed to by then is saved with it.
+    Attributes:
+        early_answers: In an identity that an older release saved, the rounds that it had answered
+            with no store: a request's digest by the job's digest and the round's number.
     """
 
     KIND = wire.Kind.IDENTITY
@@ -42,10 +41,8 @@ class Identity(wire.Message):
         self.signer = Ed25519PrivateKey.from_private_bytes(self.derive(b"falkor/v1/ed25519", 32))
         self.signing_key = self.signer.public_key().public_bytes_raw()
         self.id = fingerprint(self.signing_key)
+        self.early_answers: dict[bytes, bytes] = {}
         self._only_process: int | None = None
-        self._commits_in_memory = False
-        self._commitments: dict[bytes, bytes] = {}
-        self._lock = threading.Lock()
 
     @classmethod
     def generate(cls) -> Self:
@@ -79,45 +76,23 @@ class Identity(wire.Message):
 
     @property
     def lasting(self) -> bool:
-        """Whether this identity may outlive this process, or exist in another."""
+        """Whether it was saved, loaded, copied or forked, so that others may hold it too."""
         return self._only_process != os.getpid()
-
-    def commit_in_memory(self) -> bool:
-        """Announce that this process will make commitments, and tell whether it may."""
-        self._commits_in_memory |= not self.lasting
-        return not self.lasting
-
-    def make_lasting(self) -> None:
-        """Take no more commitments in memory."""
-        if self._commits_in_memory and self._only_process not in {None, os.getpid()}:
-            raise ArgumentError(
-                "the parent of this forked process serves with this identity and no durable store; "
-                "give both the same store"
-            )
-        with self._lock:
-            self._only_process = None
-
-    def commit(self, topic: bytes, value: bytes) -> bytes | None:
-        """Return the first value given for `topic`. A lasting identity records no new one."""
-        with self._lock:
-            if not self.lasting:
-                self._commitments.setdefault(topic, value)
-            return self._commitments.get(topic)
 
     @override
     def write(self, writer: wire.Writer) -> None:
-        self.make_lasting()
+        self._only_process = None
         writer.raw(self._seed)
-        writer.integer(len(self._commitments))
-        for topic, value in self._commitments.items():
-            writer.blob(topic)
-            writer.blob(value)
+        writer.integer(len(self.early_answers))
+        for round_, request in self.early_answers.items():
+            writer.blob(round_)
+            writer.blob(request)
 
     @classmethod
     @override
     def read(cls, reader: wire.Reader) -> Self:
         identity = cls(reader.raw(_SEED_BYTES))
-        identity._commitments = {reader.blob(): reader.blob() for _ in range(reader.integer())}
+        identity.early_answers = {reader.blob(): reader.blob() for _ in range(reader.integer())}
         return identity
 
     @cached_property

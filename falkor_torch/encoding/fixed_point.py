@@ -68,10 +68,12 @@ class Encoding:
         weight: int,
         max_clients: int,
         factor: float = 1.0,
+        starts: Sequence[Tensor] = (),
     ) -> Tensor:
         """Encode an update and add the streams of some keys and IVs, on its GPU if it has one.
 
-        Floats that take a whole word are first multiplied by `factor`, in float64.
+        Floats that take a whole word are first multiplied by `factor`, in float64. A tensor whose
+        entry of `starts` is not empty is sent as that start minus the tensor.
         """
         tensors = layout.arrange(update)
         limit = (2**_SUM_BITS - 1) // max_clients
@@ -92,17 +94,29 @@ class Encoding:
             limit=limit,
             lane_limit=self.lanes.limit(weight, bits) if self.lanes else None,
             factor=factor,
+            starts=starts,
         )
         if any(refused):
             index = refused.index(1)
-            name = layout.entries[index].name
-            raise EncodingError(self._describe_misfit(name, tensors[index], weight, max_clients))
+            name, tensor = repr(layout.entries[index].name), tensors[index]
+            if starts and starts[index].numel() and change_of(tensor).isfinite().all():
+                name, tensor = f"the round's model minus {name}", change_of(tensor, starts[index])
+            raise EncodingError(self._describe_misfit(name, tensor, weight, max_clients))
         return words
 
     def open(
-        self, layout: Layout, parts: Sequence[Tensor], clients: int, *, max_clients: int
+        self,
+        layout: Layout,
+        parts: Sequence[Tensor],
+        clients: int,
+        *,
+        max_clients: int,
+        starts: Sequence[Tensor] = (),
     ) -> tuple[dict[str, Tensor], int]:
-        """Add up vectors whose masks cancel, and return the mean, on the CPU, and its weight."""
+        """Add up vectors whose masks cancel, and return the mean, on the CPU, and its weight.
+
+        With the `starts` that the vectors were masked with, it is the mean of the tensors again.
+        """
         if parts[0].is_cuda:  # so that one vector crosses the bus
             parts = [sum((part.to(parts[0].device) for part in parts[1:]), parts[0])]
         mean = layout.empty()
@@ -111,6 +125,7 @@ class Encoding:
             list(mean.values()),
             self.scale_bits(max_clients),
             compact=self.lanes is not None,
+            starts=starts,
         )
         if not opened.intact or opened.clients != clients or opened.weight < 0:
             raise IntegrityError(
@@ -158,20 +173,28 @@ class Encoding:
         value = numbers[int(numbers.double().abs().argmax())].item()  # argmax puts NaN first
         if value != value or abs(value) == torch.inf:
             return (
-                f"{name!r} holds {value}, which cannot be averaged; "
+                f"{name} holds {value}, which cannot be averaged; "
                 "find out why training diverged, and do not send this update"
             )
         is_float = numbers.is_floating_point()
         if is_float and self.lanes:
             return (
-                f"{name!r} holds {value}, beyond the job's bound of ±{self.lanes.bound:g}; "
-                "send smaller values, such as the change to the model, or make a job with a "
-                "larger bound"
+                f"{name} holds {value}, beyond the job's bound of ±{self.lanes.bound:g}; "
+                "send smaller values, as by giving each round its model=, or make a job with a "
+                'larger bound. If these are no trained models, make it with updates="changes"'
             )
         bound = 2 ** (_SUM_BITS - self.fraction_bits * is_float) / max_clients / max(weight, 1)
         cure = "the weights, the job's max_clients"
         cure += " or Encoding(fraction_bits=)" if is_float else " or the value"
         return (
-            f"{name!r} holds {value}, but with weight {weight:,} and max_clients {max_clients:,} "
+            f"{name} holds {value}, but with weight {weight:,} and max_clients {max_clients:,} "
             f"a value must stay within ±{bound:.6g}, or the sum could overflow; lower {cure}"
         )
+
+
+def change_of(tensor: Tensor, start: Tensor | None = None) -> Tensor:
+    """Return the real numbers that are encoded for a tensor, in float64 or int64."""
+    numbers = tensor.detach().resolve_conj()
+    numbers = torch.view_as_real(numbers) if numbers.is_complex() else numbers
+    numbers = numbers.double() if numbers.is_floating_point() else numbers.long()
+    return numbers if start is None else change_of(start).to(numbers.device) - numbers

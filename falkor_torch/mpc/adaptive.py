@@ -70,14 +70,27 @@ class _Adaptive(Optimizer):
             )
 
     @override
+    def check_resolution(self, step: float) -> None:
+        if self._least_divisor < step:
+            raise ArgumentError(
+                f"with tau={self.tau:g}, updates of {self._least_divisor:.3g} move the model, but "
+                f"the encoding rounds them to steps of {step:.3g}; raise tau, or use "
+                f"Encoding(fraction_bits={math.ceil(-math.log2(self._least_divisor))}) or more"
+            )
+
+    @property
+    def _least_divisor(self) -> float:
+        return self.tau
+
+    @override
     def check_update(self, inputs: Inputs, update: StateDict) -> None:
         super().check_update(inputs, update)
         for name in sorted(self.optimized(inputs.layout)):
             if abs(value := extreme(update[name])) > self.bound:
                 raise EncodingError(
-                    f"{name!r} holds {value:.6g}, but on shares "
-                    f"{type(self).__name__} takes updates within ±{self.bound:g}; send the old "
-                    "model minus the new, name buffers in buffers=, or raise bound="
+                    f"the change to {name!r} holds {value:.6g}, but on shares "
+                    f"{type(self).__name__} takes updates within ±{self.bound:g}; name buffers in "
+                    'buffers=, raise bound=, or for trained models use updates="models"'
                 )
 
     @override
@@ -229,6 +242,11 @@ class FedAdam(_Adaptive):
         if self.variant == "reddi":
             return super()._least_tau(bound)
         return 1e-12 * (bound / _DEFAULT_BOUND) ** 2
+
+    @property
+    @override
+    def _least_divisor(self) -> float:
+        return self.tau if self.variant == "reddi" else math.sqrt(self.tau)
 
     @property
     @override

@@ -37,7 +37,9 @@ _TRUSTED_BITS = {torch.float32: 23 - 3, torch.float64: 52 - 3}
 
 @dataclass(frozen=True, kw_only=True)
 class Newton(Release):
-    """Releases (ΣH + ridge·I)⁻¹ Σg as `step["gradient"]`, and hides both sums.
+    """Releases (ΣH + ridge·I)⁻¹ Σg as `step["gradient"]`.
+
+    It hides both sums only while the funnels are honest: one that shifts ΣH can read Σg.
 
     Updates have the keys "gradient", of shape [d], and "hessian", [d, d]. Weights multiply both.
     The matrix must be positive definite, with a trace of at most 2^30 times its least eigenvalue.

@@ -53,6 +53,9 @@ class Release(ABC):
     def check_job(self, inputs: Inputs) -> None:
         """Refuse a job that this cannot serve."""
 
+    def check_resolution(self, step: float) -> None:  # noqa: B027
+        """Refuse an encoding whose rounding, to multiples of `step`, this would magnify."""
+
     def check_update(self, inputs: Inputs, update: StateDict) -> None:  # noqa: B027
         """On a client, refuse values whose excess no server could see."""
 

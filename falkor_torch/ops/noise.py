@@ -5,6 +5,8 @@ from torch import Tensor
 from falkor_torch.ops.cipher import cpu_tensor
 from falkor_torch.ops.registry import define
 
+SAMPLER_VERSION = 1  # rises whenever a key and a sigma would give other values
+
 _discrete_gaussian = define("discrete_gaussian(Tensor key, int sigma, int n) -> Tensor")
 
 

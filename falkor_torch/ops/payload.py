@@ -12,13 +12,13 @@ from falkor_torch.ops.registry import define
 TRAILER_WORDS = 4  # the weight, the constant 1, and two checksums
 
 _mask_update = define(
-    "mask_update(Tensor[] update, Tensor keys, Tensor ivs, int weight, int fraction_bits,"
-    " int limit, int? lane_limit, int seed, float factor) -> (Tensor, Tensor)"
+    "mask_update(Tensor[] update, Tensor[] starts, Tensor keys, Tensor ivs, int weight,"
+    " int fraction_bits, int limit, int? lane_limit, int seed, float factor) -> (Tensor, Tensor)"
 )
 _fold = define("fold(Tensor words, Tensor(a!)? total) -> Tensor")
 _open_mean = define(
-    "open_mean(Tensor[] parts, Tensor(a!)[] means, int fraction_bits, bool compact)"
-    " -> (int, int, bool)"
+    "open_mean(Tensor[] parts, Tensor(a!)[] means, Tensor[] starts, int fraction_bits,"
+    " bool compact) -> (int, int, bool)"
 )
 
 
@@ -39,11 +39,13 @@ def mask_update(
     limit: int,
     lane_limit: int | None = None,
     factor: float = 1.0,
+    starts: Sequence[Tensor] = (),
 ) -> tuple[Tensor, list[int]]:
     """Encode and mask tensors on the device of `masks`, which are keys and IVs.
 
     With a `lane_limit`, floats are rounded at random and go two to a word. It takes the place of
     `limit` for them, and is in units of 2^-32. Without one, floats are multiplied by `factor`.
+    A tensor whose entry of `starts` is not empty is first subtracted from it, in float64.
 
     Returns:
         The words, and for each tensor whether one of its words is beyond `limit` or not a number.
@@ -51,7 +53,7 @@ def mask_update(
     rounding = secrets.randbits(32)
     with torch.no_grad():
         words, refused = _mask_update(
-            update, *masks, weight, fraction_bits, limit, lane_limit, rounding, factor
+            update, starts, *masks, weight, fraction_bits, limit, lane_limit, rounding, factor
         )
     return words, refused.tolist()
 
@@ -63,7 +65,15 @@ def fold(words: Tensor, total: Tensor | None = None) -> tuple[int, int]:
 
 
 def open_mean(
-    parts: Sequence[Tensor], means: Sequence[Tensor], fraction_bits: int, *, compact: bool = False
+    parts: Sequence[Tensor],
+    means: Sequence[Tensor],
+    fraction_bits: int,
+    *,
+    compact: bool = False,
+    starts: Sequence[Tensor] = (),
 ) -> Opened:
-    """Add up `parts`, and write the sum divided by its weight to `means`. All are on the CPU."""
-    return Opened(*_open_mean(parts, means, fraction_bits, compact))
+    """Add up `parts`, and write the sum divided by its weight to `means`. All are on the CPU.
+
+    A mean whose entry of `starts` is not empty is subtracted from it before it is rounded.
+    """
+    return Opened(*_open_mean(parts, means, starts, fraction_bits, compact))

@@ -27,6 +27,9 @@ class Federation:
     def __init__(self, template, clients=4, servers=2, device="cpu", stores=None, **options):
         self.identities = [ft.Identity.generate() for _ in range(servers)]
         publics = [sent(identity.public) for identity in self.identities]
+        if options.keys() & {"privacy", "release"}:
+            options = {"updates": "changes", **options}
+        self.stores = stores
         self.job = ft.Job(
             template, publics, **{"min_clients": 2, "max_clients": clients, **options}
         )
@@ -43,14 +46,25 @@ class Federation:
         for server, enrolment in zip(self.servers, client.enrolments(), strict=True):
             server.enrol(sent(enrolment))
 
-    def uploads(self, number=0, updates=None, weights=None, context=b""):
+    def round(self, number, context=b"", model=None):
+        """With tickets, if the servers have stores."""
+        tickets = [sent(server.ticket(number)) for server in self.servers if self.stores]
+        return self.job.round(number, context, model=model, tickets=tickets)
+
+    def restart(self):
+        for server in self.servers:
+            server.close()
+        pairs = zip(self.identities, self.stores, strict=True)
+        self.servers = [ft.Server(sent(self.job), sent(i), store=store) for i, store in pairs]
+
+    def uploads(self, number=0, updates=None, weights=None, context=b"", model=None):
         updates = updates or [self.template] * len(self.clients)
         work = zip(self.clients, updates, weights or [1] * len(updates), strict=False)
-        round_ = self.job.round(number, context)
+        round_ = self.round(number, context, model)
         return [sent(client.mask(round_, update, weight)) for client, update, weight in work]
 
     def total(self, uploads):
-        funnel = ft.Funnel(self.job.round(uploads[0].round.number, uploads[0].round.context))
+        funnel = ft.Funnel(ft.Round(self.job, uploads[0].round))
         for upload in uploads:
             funnel.add(upload)
         return sent(funnel.close())
@@ -64,10 +78,12 @@ class Federation:
             return [sent(share) for share in list(run_together(self.programs(total)).values())[:-1]]
         return [sent(server.share(sent(total.cohort))) for server in self.servers]
 
-    def open(self, total):
-        return ft.reconstruct(self.job, total, self.shares(total))
+    def open(self, total, model=None):
+        return ft.reconstruct(self.job, total, self.shares(total), model=model)
 
 
-def aggregate(updates, weights=None, **options):
+def aggregate(updates, /, weights=None, model=None, **options):
     federation = Federation(updates[0], len(updates), **options)
-    return federation.open(federation.total(federation.uploads(0, updates, weights)))
+    return federation.open(
+        federation.total(federation.uploads(0, updates, weights, model=model)), model
+    )

@@ -90,9 +90,45 @@ def test_rosters_as_people_save_them(text, tmp_path):
     assert read_roster(tmp_path / "roster") == {bytes.fromhex(A), bytes.fromhex(B)}
 
 
+def test_a_remark_in_a_roster_may_be_in_any_encoding(tmp_path):
+    (tmp_path / "roster").write_bytes(f"{A} # Genève\n{B} # \x00\x85\xe2".encode("latin-1"))
+    assert read_roster(tmp_path / "roster") == {bytes.fromhex(A), bytes.fromhex(B)}
+
+
+@pytest.mark.parametrize("has_roster", [False, True])
+def test_a_revocation_outlives_the_store(federation, tmp_path, has_roster):
+    roster = tmp_path / "roster.txt" if has_roster else None
+    (tmp_path / "roster.txt").write_text("\n".join(each.id.hex() for each in federation.clients))
+    revoked, other, *_ = federation.clients
+
+    def start(store):
+        identity = sent(federation.identities[0])
+        return ft.Server(federation.job, identity, store=tmp_path / store, roster=roster)
+
+    start("store").revoke(revoked.id)
+    assert len(list(tmp_path.glob("roster.txt.revoked-*"))) == has_roster
+    server = start("new store")
+    server.enrol(other.enrolments()[0])
+    with pytest.raises(ft.ProtocolError, match="has been revoked"):
+        server.enrol(revoked.enrolments()[0])
+
+
+def test_a_revocation_holds_for_a_store_from_before_it(federation, tmp_path):
+    backup = (tmp_path / "store").read_bytes()
+    federation.servers[0].revoke(federation.clients[0].id)
+    (tmp_path / "store").write_bytes(backup)
+    federation.restart()
+    assert federation.clients[0].id not in federation.servers[0].enrolled()
+    with pytest.raises(ft.ProtocolError, match="does not admit"):
+        federation.servers[0].share(federation.total(federation.uploads()).cohort)
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(f"{A}\n{B[1:]}".encode(), "roster, line 2.*31 characters"), (A.encode("utf-16"), "UTF-8")],
+    [
+        (f"{A}\n{B[1:]}".encode(), "roster, line 2.*31 characters"),
+        (A.encode("utf-16"), "line 1.*UTF-8"),
+    ],
 )
 def test_a_mistake_in_a_roster_is_named(data, cause, tmp_path):
     (tmp_path / "roster").write_bytes(data)

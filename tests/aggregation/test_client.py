@@ -15,10 +15,28 @@ from tests.inputs import every_dtype
 def test_an_upload_is_what_the_protocol_page_says(threads):
     update = {**every_dtype(), "long": torch.randn(40_001)}
     job, seed = Federation(update, servers=3).job, bytes(range(32))
-    upload = ft.Client(job, ft.Identity(seed)).mask(job.round(7, b"model"), update, weight=600)
+    tickets = [ft.Ticket(job.digest, 7, index, bytes([index]) * 16) for index in range(3)]
+    round_ = job.round(
+        7,
+        b"context",
+        model={"m": torch.tensor([1], dtype=torch.uint8)},
+        tickets=tickets,
+        config=b"lr",
+    )
+    upload = ft.Client(job, ft.Identity(seed)).mask(round_, update, weight=600)
+
+    def integer(value):
+        return value.to_bytes(8, "little")
+
+    def blobs(*values):
+        return b"".join(integer(len(value)) + value for value in values)
 
     job_digest = hashlib.sha256(b"falkor/v1/job" + job.to_bytes()).digest()
-    digest = hashlib.sha256(b"falkor/v1/round" + job_digest + (7).to_bytes(8) + b"model").digest()
+    layout = integer(1) + blobs(b"m", b"uint8") + integer(1) + integer(1) + blobs(b"{}")
+    model_hash = hashlib.sha256(b"falkor/v2/model" + layout + b"\1").digest()
+    fields = job_digest + integer(7) + blobs(b"context", b"training", model_hash, b"lr")
+    fields += integer(3) + b"".join(integer(each.server) + each.value for each in tickets)
+    digest = hashlib.sha256(b"falkor/v2/round" + fields).digest()
     purposes = [b"falkor/v1/secret" + job_digest + server.id for server in job.servers]
     secrets = [HKDF(hashes.SHA256(), 48, None, purpose).derive(seed) for purpose in purposes]
     masks = oracle.mask_sum(*oracle.derive_keys(secrets, [digest + upload.nonce] * 3), job.words)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import falkor_torch as ft
 from falkor_torch import mpc
-from falkor_torch.aggregation import options
+from falkor_torch.aggregation.options import Options
 from tests.aggregation.federation import Federation, aggregate, sent, vector
 
 PRIVACY = ft.Privacy(clip_norm=0.5, noise_multiplier=3)
@@ -68,8 +68,9 @@ def test_an_adaptive_optimiser_takes_noise_far_beyond_its_bound():
 def test_noise_is_fixed_for_a_round_and_new_for_the_next(tmp_path):
     stores = [tmp_path / "0", tmp_path / "1"]
     federation = Federation(ZEROS, 2, stores=stores, privacy=PRIVACY)
-    first, second = (federation.total(federation.uploads(number)) for number in range(2))
+    first = federation.total(federation.uploads(0))
     shares = federation.shares(first)
+    second = federation.total(federation.uploads(1))
     restarted = ft.Server(federation.job, sent(federation.identities[0]), store=stores[0])
     assert restarted.share(first.cohort) == shares[0]
     noises = torch.stack([federation.open(total).mean["w"] for total in (first, second)])
@@ -95,7 +96,7 @@ def test_epsilon_agrees_with_opacus_and_opendp(z, rounds, delta):
 
 
 def test_a_local_federation_counts_its_rounds():
-    federation = ft.LocalFederation(vector(1), 2, min_clients=2, privacy=PRIVACY)
+    federation = ft.LocalFederation(vector(1), 2, min_clients=2, privacy=PRIVACY, updates="changes")
     assert federation.epsilon(1e-5) == 0
     for _ in range(3):
         federation.aggregate((index, vector(1), 1) for index in range(2))
@@ -136,11 +137,12 @@ def test_bad_jobs(template, settings, cause):
 
 
 @given(st.integers(0, 200), st.integers(0, 9), st.text('0123456789e-.,:[]{}" Nnul', max_size=6))
-def test_edited_settings_are_refused_or_decode_to_themselves(start, cut, new):
-    text = options.to_text(PRIVACY, mpc.FedAdam(buffers=["w"]))
+def test_edited_options_are_refused_or_survive_another_trip(start, cut, new):
+    text = Options(PRIVACY, mpc.FedAdam(buffers=["w"])).to_text()
     text = text[:start] + new + text[start + cut :]
-    try:
-        decoded = options.from_text(text)
-    except ft.ArgumentError:
-        return
-    assert options.to_text(*decoded) == text
+    for version in (1, 2):
+        try:
+            decoded = Options.from_text(text, version)
+        except ft.ArgumentError:
+            continue
+        assert Options.from_text(decoded.to_text(), 2) == decoded

@@ -29,15 +29,9 @@ class CrashError(Exception):
 
 class Durable(Federation):
     def __init__(self, folder, servers=2):
-        self.stores = [folder / f"store-{index}" for index in range(servers)]
-        super().__init__(UPDATE, 2, servers, stores=self.stores, release=RELEASE)
+        stores = [folder / f"store-{index}" for index in range(servers)]
+        super().__init__(UPDATE, 2, servers, stores=stores, release=RELEASE)
         self.oracle = oracle.Optimizer(RELEASE)
-
-    def restart(self):
-        for server in self.servers:
-            server.close()
-        pairs = zip(self.identities, self.stores, strict=True)
-        self.servers = [ft.Server(sent(self.job), sent(i), store=store) for i, store in pairs]
 
     def check_next_step(self, total):
         step = self.open(total).step["w"]
@@ -89,8 +83,8 @@ def test_a_retry_gives_the_same_step_and_counts_once(tmp_path):
 )
 def test_a_crash_at_any_stage_is_made_good(tmp_path, victim, moment):
     federation = Durable(tmp_path, servers=3)
-    first, second, third = (federation.total(federation.uploads(number)) for number in range(3))
-    federation.check_next_step(first)
+    federation.check_next_step(federation.total(federation.uploads(0)))
+    second = federation.total(federation.uploads(1))
     programs = federation.programs(second)
     programs[victim] = surviving(crashing(programs[victim], *moment))
     if moment == (Expect, "ready"):  # the others finish
@@ -100,7 +94,7 @@ def test_a_crash_at_any_stage_is_made_good(tmp_path, victim, moment):
             run_together(programs)
     federation.restart()
     federation.check_next_step(second)
-    federation.check_next_step(third)
+    federation.check_next_step(federation.total(federation.uploads(2)))
 
 
 def test_a_step_that_only_some_finished_counts_without_a_retry(tmp_path):
@@ -123,6 +117,31 @@ def test_a_store_from_a_backup_is_noticed(tmp_path, steps_in_backup):
     federation.restart()
     with pytest.raises(ft.ProtocolError, match="state of different rounds"):
         federation.open(federation.total(federation.uploads(2)))
+
+
+def test_an_optimiser_does_not_start_afresh_when_every_store_is_lost(tmp_path):
+    federation = Durable(tmp_path)
+    federation.check_next_step(federation.total(federation.uploads(0)))
+    for store in federation.stores:
+        store.unlink()
+    federation.restart()
+    for client in federation.clients:
+        federation.enrol(client)
+    with pytest.raises(ft.ProtocolError, match="start a new job"):
+        federation.open(federation.total(federation.uploads(1)))
+
+
+def test_a_release_with_no_state_goes_on_after_a_lost_store(tmp_path):
+    federation = Federation(
+        UPDATE, 2, stores=[tmp_path / "0", tmp_path / "1"], release=mpc.FedAvg()
+    )
+    for number in range(2):
+        step = federation.open(federation.total(federation.uploads(number))).step
+        assert torch.equal(step["w"], UPDATE["w"])
+        federation.stores[1].unlink()
+        federation.restart()
+        for client in federation.clients:
+            federation.enrol(client)
 
 
 def test_a_damaged_state_is_noticed(tmp_path):
@@ -153,12 +172,10 @@ def test_a_newer_attempt_stops_one_that_hangs(tmp_path):
 def test_other_totals_and_older_rounds_are_refused(tmp_path):
     federation = Durable(tmp_path)
     total = federation.total(federation.uploads(3))
+    others = federation.total(federation.uploads(3)), ft.MaskedSum(total.cohort, -total.words)
     federation.open(total)
     federation.restart()
-    for other in (
-        federation.total(federation.uploads(3)),
-        ft.MaskedSum(total.cohort, -total.words),
-    ):
+    for other in others:
         with pytest.raises(ft.ProtocolError, match="already answered"):
             federation.servers[0].release(other)
     with pytest.raises(ft.ProtocolError, match="older than round 3"):
@@ -276,18 +293,18 @@ def test_over_tls(monkeypatch):
 
 
 def test_a_local_federation_does_not_lose_its_state_silently():
-    federation = ft.LocalFederation(UPDATE, 2, min_clients=2, release=RELEASE)
+    federation = ft.LocalFederation(UPDATE, 2, min_clients=2, release=RELEASE, updates="changes")
     assert copy.deepcopy(federation).job.release == RELEASE
     federation.aggregate((index, UPDATE, 1) for index in range(2))
     with pytest.raises(ft.ArgumentError, match="optimiser's state"):
         copy.deepcopy(federation)
 
 
-def test_version_1_of_an_optimisers_state(tmp_path):
+def test_version_1_of_an_optimisers_state(tmp_path, reboot):
     job = load(ft.Job, "release-job")
     store = shutil.copy(V1 / "release-store.sqlite", tmp_path)
     federation = Federation(vector(0.5, -2, dtype=torch.float64), 2)
-    federation.job = job
+    federation.job, federation.stores = job, [store] * 2
     federation.servers = [
         ft.Server(job, load(ft.Identity, f"server-{i}"), store=store) for i in (0, 1)
     ]
@@ -297,4 +314,4 @@ def test_version_1_of_an_optimisers_state(tmp_path):
     first = federation.open(load(ft.MaskedSum, "release-round-0-sum")).step["w"]
     assert first.tolist() == [0.9801359055563807, -0.9950019249226898]
     second = federation.open(federation.total(federation.uploads(1))).step["w"]
-    assert second.tolist() == pytest.approx([1.3279123176, -1.3422404947], abs=1e-9)
+    assert second.tolist() == pytest.approx([1.328, -1.342], abs=0.01)  # it has noise

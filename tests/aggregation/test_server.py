@@ -72,10 +72,11 @@ def test_a_cohort_cannot_repeat_a_client(federation):
             replace(three, members=members)
 
 
-def test_a_second_server_object_shares_the_record(federation):
+@pytest.mark.parametrize("store", [None, "store"])
+def test_a_second_server_object_shares_the_record(federation, store, tmp_path):
     three, two = cohorts(federation)
     federation.servers[0].share(three)
-    again = ft.Server(federation.job, federation.identities[0])
+    again = ft.Server(federation.job, federation.identities[0], store=store and tmp_path / store)
     again.enrol(*(client.enrolments()[0] for client in federation.clients))
     with pytest.raises(ft.ProtocolError, match="already answered"):
         again.share(two)
@@ -93,14 +94,16 @@ def test_a_saved_identity_needs_a_store(federation, save):
 
 def test_a_fork_cannot_answer_beside_a_parent_that_has_no_store(federation, tmp_path):
     cohort, _ = cohorts(federation)
-    identity = federation.identities[0]
-    for attempt in (
-        lambda: federation.servers[0].share(cohort),
-        lambda: ft.Server(federation.job, identity, store=tmp_path / "store"),
-        identity.to_bytes,
-    ):
-        with pytest.raises(ft.ArgumentError, match="durable store"):
-            in_a_fork(attempt)
+
+    def answer_with_a_store():
+        server = ft.Server(federation.job, federation.identities[0], store=tmp_path / "store")
+        server.enrol(*(client.enrolments()[0] for client in federation.clients))
+        server.share(cohort)
+
+    with pytest.raises(ft.ArgumentError, match="durable store"):
+        in_a_fork(lambda: federation.servers[0].share(cohort))
+    with pytest.raises(ft.ProtocolError, match="has no tickets"):
+        in_a_fork(answer_with_a_store)
     assert federation.servers[0].share(cohort).cohort_digest == cohort.digest
 
 
@@ -110,14 +113,13 @@ def test_a_server_cannot_be_copied_and_survives_the_attempt(federation):
     assert federation.open(federation.total(federation.uploads())).clients == 4
 
 
-def test_answers_from_before_it_was_saved_still_bind_an_identity(federation, tmp_path):
+def test_a_saved_identity_answers_no_round_without_tickets(federation, tmp_path):
     three, two = cohorts(federation)
-    share = federation.servers[0].share(three)
+    federation.servers[0].share(three)
     restarted = ft.Server(federation.job, sent(federation.identities[0]), store=tmp_path / "s")
     restarted.enrol(*(client.enrolments()[0] for client in federation.clients))
-    with pytest.raises(ft.ProtocolError, match="already answered"):
+    with pytest.raises(ft.ProtocolError, match=r"server.ticket\(number\)"):
         restarted.share(two)
-    assert restarted.share(three) == share
 
 
 def test_bad_arguments(federation):

@@ -77,7 +77,7 @@ def test_only_its_owner_can_read_it(federation, tmp_path):
 
 def test_no_answer_leaves_if_it_cannot_be_recorded(federation, tmp_path):
     (tmp_path / "store").unlink()
-    with pytest.raises(ft.StoreError, match="start a new job"):
+    with pytest.raises(ft.StoreError, match="start the server again"):
         federation.servers[0].share(cohorts(federation)[0])
 
 
@@ -102,9 +102,7 @@ def test_other_files_are_refused_and_left_alone(federation, tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
-def test_a_relative_path_that_starts_a_new_store_is_reported(
-    federation, tmp_path, monkeypatch, caplog
-):
+def test_a_new_store_is_reported(federation, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     restart(federation, "store")
     assert not caplog.text

@@ -83,7 +83,7 @@ def test_a_value_clamped_to_the_bound_fits(dtype):
     [
         (-8.5, 1, r"'w' holds -8.5, beyond the job's bound of ±8; send smaller"),
         (math.nan, 1, "'w' holds nan"),
-        (math.inf, 0, "'w' holds inf"),
+        (math.inf, 1, "'w' holds inf"),
         (0, 601, "weight 601 is above the job's max_weight of 600"),
     ],
 )

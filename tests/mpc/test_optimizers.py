@@ -18,25 +18,33 @@ ORDINARY = [
     mpc.FedYogi(lr=1),
     mpc.FedAdagrad(lr=1, beta1=0.5),
 ]
-WEIGHTS = [[1, 1, 1], [0, 5, 0], [3, 600, 77], [60_000, 10**9, 2]]
+WEIGHTS = [[1, 1, 1], [0, 5, 1], [3, 600, 77], [60_000, 10**9, 2]]
 
 
 def name(release):
     return type(release).__name__
 
 
-def largest_error(release, rng, rounds, largest=8, servers=3):
+def largest_error(release, rng, rounds, largest=8, servers=3, bits=24):
     """Of values from 1e-8 up, with a round of zeros and one at the bound."""
     sizes = np.geomspace(1e-8, largest, 200)
     template = {"w": torch.tensor(sizes)}
-    federation = ft.LocalFederation(template, 3, min_clients=2, servers=servers, release=release)
+    federation = ft.LocalFederation(
+        template,
+        3,
+        min_clients=2,
+        servers=servers,
+        release=release,
+        updates="changes",
+        encoding=ft.Encoding(bits),
+    )
     expected, error = oracle.Optimizer(release), 0
     for number in range(rounds):
-        weights = WEIGHTS[number % len(WEIGHTS)] if largest <= 8 else WEIGHTS[2]
+        weights = WEIGHTS[number % len(WEIGHTS)] if largest <= 8 and bits == 24 else WEIGHTS[2]
         values = rng.uniform(-1, 1, (3, 200)) if number != 1 else -np.ones((3, 200))
         updates = torch.tensor(values * sizes * (number != 2))
         step = federation.aggregate((i, {"w": updates[i]}, weights[i]) for i in range(3)).step
-        mean = oracle.encoded_sum(updates, weights) / sum(weights)
+        mean = oracle.encoded_sum(updates, weights, bits) / sum(weights)
         error = max(error, abs(step["w"].numpy() - expected.step(mean)).max())
     return error
 
@@ -52,7 +60,7 @@ def test_steps_match_float64(release, rng):
         (mpc.FedAdam(lr=1), {"servers": 2}, 1e-9),
         (mpc.FedYogi(lr=1), {"servers": 5}, 1e-9),
         (mpc.FedAdam(lr=1, beta1=0, beta2=0, tau=1), {}, 1e-9),
-        (mpc.FedAdam(lr=1, tau=1e-9), {}, 1e-5),
+        (mpc.FedAdam(lr=1, tau=1e-9), {"bits": 30}, 1e-5),
         (mpc.FedAdam(lr=1, tau=1e-12, variant="falkor"), {}, 1e-8),
         (mpc.FedAdam(lr=1, tau=1e-5, bound=2**16), {"servers": 2}, 1e-5),
         (mpc.FedAdam(lr=1, bound=256), {"largest": 256}, 1e-8),
@@ -179,6 +187,7 @@ def test_adagrad_stops_before_its_state_could_wrap(monkeypatch):
         ({"beta2": -0.1}, "beta2"),
         ({"tau": 0}, "tau"),
         ({"tau": 1e-12}, "tau"),
+        ({"tau": 1e-8}, r"Encoding\(fraction_bits=27\)"),
         ({"bound": np.inf}, "bound"),
         ({"tau": 1e-8, "bound": 1000}, "too few bits"),
         ({"tau": 1e-9, "bound": 1000, "variant": "falkor"}, "too few bits"),

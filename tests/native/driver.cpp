@@ -76,6 +76,7 @@ void serve_mask_update() {
                                  static_cast<uint32_t>(read_integer())};
   auto words = read_blob<uint64_t>();
   std::vector<std::vector<uint8_t>> tensors(read_integer());
+  std::vector<std::vector<uint8_t>> starts;
   Segments segments;
   for (auto& tensor : tensors) {
     tensor = read_blob();  // empty if the numbers already lie in their place in `words`
@@ -83,6 +84,7 @@ void serve_mask_update() {
     void* data = tensor.empty() ? static_cast<void*>(&words[position]) : tensor.data();
     segments.push_back(
         {data, static_cast<Format>(read_integer()), position, read_integer(), read_integer() != 0});
+    if (!starts.emplace_back(read_blob()).empty()) segments.back().start = starts.back().data();
   }
   std::vector<uint32_t> refused(tensors.size());
   mask_update(device(),

@@ -19,7 +19,9 @@ def check_mask_sum(driver, streams, n, offset=0, write=SUM, rows=None):
     np.testing.assert_array_equal(found, [total, -total, before + total][write])
 
 
-def mask_update(driver, streams, tensors, weight, limit=2**61, in_place=(), bits=24, seed=None):
+def mask_update(
+    driver, streams, tensors, weight, limit=2**61, in_place=(), bits=24, seed=None, starts=()
+):
     """With a seed, floats are paired."""
     places, segments = [], []
     for index, tensor in enumerate(tensors):
@@ -29,7 +31,11 @@ def mask_update(driver, streams, tensors, weight, limit=2**61, in_place=(), bits
         if index in in_place:
             places[-1].view(np.uint8)[: len(data)] = data
         segments += [b"" if index in in_place else data, FORMATS.index(tensor.dtype)]
-        segments += [len(tensor), paired]
+        segments += [
+            len(tensor),
+            paired,
+            starts[index].view(torch.uint8).numpy() if starts else b"",
+        ]
     words = np.concatenate([*places, np.zeros(4, np.int64)])
     arguments = *streams, weight, bits, limit, limit, seed or 0, words, len(tensors), *segments
     return driver.call("mask_update", *arguments, returns=[np.int64, np.int32])
@@ -155,6 +161,29 @@ def test_mask_update_in_pairs(kernels, rng):
     assert not refused.any()
     expected = oracle.encode_in_pairs(tensors, 3, 10, seed) + oracle.mask_sum(*streams, len(words))
     np.testing.assert_array_equal(words, expected)
+
+
+@pytest.mark.parametrize("seed", [None, 7])
+def test_mask_update_takes_each_tensor_from_its_start(kernels, rng, seed):
+    def model():
+        floats = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        integers = torch.randint(2**40, (2, 5))
+        sizes = zip((3, 38, 33_001, 9), floats, strict=True)
+        return [
+            *(torch.randn(n).to(t) for n, t in sizes),
+            integers[0],
+            integers[1].to(torch.uint64),
+        ]
+
+    def wide(tensor):
+        return tensor.double() if tensor.is_floating_point() else tensor.long()
+
+    starts, ends, streams = model(), model(), random_streams(rng, 2)
+    changes = [wide(start) - wide(end) for start, end in zip(starts, ends, strict=True)]
+    words, refused = mask_update(kernels, streams, ends, 3, in_place=[3], seed=seed, starts=starts)
+    assert not refused.any()
+    plain = oracle.encode_in_pairs(changes, 3, 24, seed) if seed else oracle.encode(changes, 3)
+    np.testing.assert_array_equal(words, plain + oracle.mask_sum(*streams, len(words)))
 
 
 def test_either_lane_is_flagged(kernels, rng):

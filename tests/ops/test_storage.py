@@ -40,10 +40,17 @@ ARGUMENTS = {
     "derive_keys": lambda: (octets(2, 48), octets(2, 8)),
     "mask_update": lambda: (
         [torch.zeros(3), torch.zeros(3, 2).T, torch.zeros(2, dtype=torch.complex64)],
+        [torch.zeros(3), torch.zeros(3, 2).T],
         *(*masks(), 1, 24, 2**40, None, 0, 1.0),
     ),
     "fold": lambda: (words(8), words(8)),
-    "open_mean": lambda: ([words(8), words(8)], [torch.zeros(2), torch.zeros(2).half()], 24, False),
+    "open_mean": lambda: (
+        [words(8), words(8)],
+        [torch.zeros(2), torch.zeros(2).half()],
+        [torch.zeros(2)],
+        24,
+        False,
+    ),
     "discrete_gaussian": lambda: (octets(1, 32), 3, 8),
     "wide_sum": lambda: ([words(3, 2)], [1, 0, 1], words(3, 2)),
     "wide_shift": lambda: (words(3, 2), 1),

@@ -5,8 +5,8 @@
 namespace falkor::kernels {
 namespace {
 
-template <class Number>
-__global__ void encode(const Encoder encoder, const Number* numbers, size_t count, uint64_t* words,
+template <class Numbers>
+__global__ void encode(const Encoder encoder, Numbers numbers, size_t count, uint64_t* words,
                        uint32_t* refused) {
   bool all_fit = true;
   for (size_t i = cuda::first_item(); i < count; i += cuda::item_stride()) {
@@ -17,8 +17,8 @@ __global__ void encode(const Encoder encoder, const Number* numbers, size_t coun
   if (!all_fit) atomicOr(refused, 1U);
 }
 
-template <class Float>
-__global__ void encode_pairs(const PairEncoder encoder, const Float* floats, size_t count,
+template <class Floats>
+__global__ void encode_pairs(const PairEncoder encoder, Floats floats, size_t count,
                              size_t position, uint64_t* words, uint32_t* refused) {
   bool all_fit = true;
   for (size_t i = cuda::first_item(); 2 * i < count; i += cuda::item_stride()) {
@@ -33,19 +33,19 @@ __global__ void encode_pairs(const PairEncoder encoder, const Float* floats, siz
 
 __global__ void start_trailer(Trailer* trailer, uint64_t weight) { *trailer = {weight, 1, {0, 0}}; }
 
-template <class Number>
-void encode_segment(Gpu gpu, const MaskUpdate& job, size_t index, const Number* numbers) {
+template <class Numbers>
+void encode_segment(Gpu gpu, const MaskUpdate& job, size_t index, Numbers numbers) {
   const Segment& segment = job.segments[index];
   const cuda::Grid grid = cuda::strided_grid(segment.words());
   uint64_t* words = job.words + segment.position;
-  if constexpr (kIsFloat<Number>) {
+  if constexpr (kAreFloats<Numbers>) {
     if (segment.paired) {
-      cuda::launch(gpu, grid, encode_pairs<Number>, job.pair_encoder, numbers, segment.size,
+      cuda::launch(gpu, grid, encode_pairs<Numbers>, job.pair_encoder, numbers, segment.size,
                    segment.position, words, job.refused + index);
       return;
     }
   }
-  cuda::launch(gpu, grid, encode<Number>, job.encoder, numbers, segment.size, words,
+  cuda::launch(gpu, grid, encode<Numbers>, job.encoder, numbers, segment.size, words,
                job.refused + index);
 }
 
@@ -55,7 +55,7 @@ void encode_segment(Gpu gpu, const MaskUpdate& job, size_t index, const Number* 
 void mask_update(Gpu gpu, const MaskUpdate& job) {
   for (size_t index = 0; index < job.segments.size(); ++index) {
     with_numbers(job.segments[index],
-                 [&](const auto* numbers) { encode_segment(gpu, job, index, numbers); });
+                 [&](auto numbers) { encode_segment(gpu, job, index, numbers); });
   }
   const size_t n = payload_words(job.segments);
   auto* trailer = reinterpret_cast<Trailer*>(job.words + n);

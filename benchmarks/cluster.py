@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import secrets
 import socket
+import sqlite3
 import time
 from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
@@ -16,6 +17,7 @@ import falkor_torch as ft
 from falkor_torch import cli, files
 from falkor_torch.encoding import StateDict
 from falkor_torch.services import Coordinator, RemoteClient
+from falkor_torch.services.notices import Plan
 
 # Importing torch takes seconds, so one process does it for all.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -71,7 +73,14 @@ class Cluster:
 
     def client(self, index: int) -> RemoteClient:
         """Return a new object for one of the clients on the rosters."""
-        return RemoteClient(self.job, self.client_identities[index], self.addresses["root"])
+        identity, spending = self.client_identities[index], self.folder / f"client-{index}.spent"
+        return RemoteClient(self.job, identity, self.addresses["root"], spending=spending)
+
+    def plan(self) -> Plan:
+        """Return the root's latest round, as it is on the disk."""
+        path = self.folder / "root.store" / "funnel.sqlite"
+        with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:
+            return Plan.from_bytes(database.execute("SELECT json FROM plan").fetchone()[0])
 
     def start(self, *names: str) -> None:
         """Start services, and wait until they listen."""

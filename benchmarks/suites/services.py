@@ -93,7 +93,7 @@ def _crowd(clients: int) -> Iterator[Row]:
 def _upload_at_once(cluster: Cluster, address: str) -> float:
     """Open a round, and time an upload from every client. All send the same words."""
     number = cluster.coordinator.open_round(_TINY, deadline=3600)
-    round_ = cluster.job.round(number, cluster.coordinator.status().context)
+    round_ = cluster.plan().round_of(cluster.job)
     words: Tensor = torch.empty(cluster.job.words, dtype=torch.int64).random_()
 
     async def send(client: ft.Identity) -> None:

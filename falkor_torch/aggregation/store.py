@@ -115,7 +115,8 @@ class Store:
     def note_gap_before(self, round_number: int) -> None:
         """Note a possible loss, if rounds may have run between the last one here and this one."""
         with self._database.transaction():
-            seen = self._select("round FROM answers") + self._select("round FROM open_rounds")
+            seen = self._select("round FROM answers")
+            seen += self._select("round FROM open_rounds", "AND round != ?", round_number)
             if round_number > max(seen, default=-1) + 1:
                 self._insert("INSERT INTO losses", 0)
 

@@ -3,6 +3,7 @@
 import re
 
 from falkor_torch.errors import (
+    BudgetError,
     FalkorError,
     IntegrityError,
     NetworkError,
@@ -48,6 +49,7 @@ _ERRORS: dict[int, type[FalkorError]] = {
     410: GoneError,
     413: TooLongError,
     422: IntegrityError,
+    429: BudgetError,
     503: BusyError,
     502: NetworkError,
     507: StoreError,

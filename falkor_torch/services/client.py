@@ -1,15 +1,18 @@
 """The client that a training loop calls."""
 
 import asyncio
+import os
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from falkor_torch.aggregation import Client, Job, Result, Round, Upload
-from falkor_torch.crypto import Identity
+from falkor_torch import files
+from falkor_torch.aggregation import Client, Job, Result, Round, Spending, Upload
+from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.encoding import StateDict
-from falkor_torch.errors import FalkorError, NetworkError, ProtocolError, check_type
+from falkor_torch.errors import ArgumentError, FalkorError, NetworkError, ProtocolError, check_type
 from falkor_torch.network import Address
 from falkor_torch.network.refusals import BusyError, GoneError, MovedOnError
 from falkor_torch.network.remote import Caller, Remote, pauses, persist
@@ -37,6 +40,24 @@ class OpenRound:
     _leaf: Node | None = field(repr=False)
 
 
+@dataclass
+class _Rounds(Iterator[OpenRound]):
+    """Calls `on_leaving` when a `for` loop ends in any way, and not after a bare `next`."""
+
+    next_round: Callable[[], OpenRound | None]
+    on_leaving: Callable[[], None]
+
+    def __next__(self) -> OpenRound:
+        return next(iter(self.next_round, None))
+
+    def __iter__(self) -> Iterator[OpenRound]:
+        try:
+            yield from iter(self.next_round, None)
+        finally:
+            if not sys.is_finalizing():  # when no thread can start
+                self.on_leaving()
+
+
 class RemoteClient(Visitor):
     """One client of a deployed job. Its calls block, and it needs no open port.
 
@@ -45,13 +66,39 @@ class RemoteClient(Visitor):
         identity: This client's identity, or its file. Its id must be on every server's roster.
         root: The root funnel's `host:port`.
         patience: For how many seconds to retry a service that cannot be reached.
+        trust: Servers' public identities, or their files, as for a `Client`.
+        epsilon: With `delta`, the most privacy that this client spends in all its jobs together.
+            By default, the budget of this job.
+        delta: See `epsilon`.
+        spending: The file that counts that privacy. By default it is beside the identity's file.
     """
 
     def __init__(
-        self, job: Job | File, identity: Identity | File, root: str, *, patience: float = 600
+        self,
+        job: Job | File,
+        identity: Identity | File,
+        root: str,
+        *,
+        patience: float = 600,
+        trust: Iterable[PublicIdentity | File] | None = None,
+        epsilon: float | None = None,
+        delta: float | None = None,
+        spending: File | None = None,
     ) -> None:
         super().__init__(job, identity, root, patience=patience)
-        self._client = Client(self.job, self.identity)
+        if spending is None and isinstance(identity, str | os.PathLike):
+            self._spending = Spending.beside(identity, self.identity, epsilon, delta)
+        elif spending is None and self.job.privacy is not None:
+            raise ArgumentError(
+                "under privacy, a client counts what it has spent in a file beside its key; pass "
+                "the key's path in place of the identity, or name a file with spending="
+            )
+        else:
+            self._spending = Spending(spending, epsilon, delta)
+        self._client = Client(
+            self.job, self.identity, trust=_loaded(trust), spending=self._spending
+        )
+        self._owed: OpenRound | None = None  # under privacy, a round that has had nothing yet
         self._joined = False
         self._after = NO_ROUND
         self._submitted = NO_ROUND
@@ -69,20 +116,49 @@ class RemoteClient(Visitor):
     def next_round(self, *, timeout: float | None = None) -> OpenRound | None:
         """Join if need be, and wait for a round. Return None once the coordinator has finished.
 
-        A client that arrives after that waits for the next run.
+        A client that arrives after that waits for the next run. Under privacy, it first sends zeros
+        to its last round if that has had no `submit`.
+
+        Raises:
+            BudgetError: The round would spend more privacy than this client has left.
         """
-        return self._block(self._next_round, timeout)
+        self._send_what_is_owed()
+        round_ = self._block(self._next_round, timeout)
+        if round_ is not None and self.job.privacy is not None:
+            self._spending.check(round_._round)
+            self._owed = round_
+        return round_
 
     def rounds(self) -> Iterator[OpenRound]:
-        """Yield each `next_round()` until the coordinator has finished."""
-        self._after = NO_ROUND  # an interrupted loop may have left an open round undone
-        return iter(self.next_round, None)
+        """Yield each `next_round()` until the coordinator has finished.
 
-    def submit(self, round_: OpenRound, update: StateDict, weight: int = 1) -> bool:
+        Under privacy, a round whose turn of a `for` loop ends with no `submit`, also by an
+        exception, is sent zeros.
+        """
+        self._after = NO_ROUND  # an interrupted loop may have left an open round undone
+        return _Rounds(self.next_round, self._send_what_is_owed)
+
+    def take_part(self, train: Callable[[OpenRound], tuple[StateDict, int]]) -> None:
+        """Submit the update and the weight that `train` returns, for each of `rounds()`.
+
+        Under privacy, an exception in `train` is logged and costs only its round, which gets zeros.
+        """
+        for round_ in self.rounds():
+            try:
+                update, weight = train(round_)
+            except Exception:
+                if self.job.privacy is None:
+                    raise
+                log.exception("falkor_torch: training failed in round %d", round_.number)
+            else:
+                self.submit(round_, update, weight)
+
+    def submit(self, round_: OpenRound, update: StateDict | None, weight: int = 1) -> bool:
         """Mask an update once, and send those bytes until the funnel has them on its disk.
 
         Without privacy, a `weight` of 0 abstains: nothing of the update is sent, and the round
-        neither counts this client nor waits for it.
+        neither counts this client nor waits for it. Under privacy, an update that does not fit the
+        job is logged, and zeros are sent in its place.
 
         Returns:
             True if it has. False, with the reason in the log, if the round closed or filled first,
@@ -96,12 +172,21 @@ class RemoteClient(Visitor):
         """
         check_type("round_", round_, OpenRound)
         upload = self._client.mask(round_._round, update, weight)
+        if round_ is self._owed:
+            self._owed = None
         return self._block(lambda caller: self._submit(caller, round_._leaf, upload))
 
     def result(self, round_: OpenRound, *, timeout: float | None = None) -> Result:
         """Wait for a round's result. The root keeps only its latest."""
         check_type("round_", round_, OpenRound)
         return self._block(lambda caller: self._fetch_result(caller, round_.number), timeout)
+
+    def _send_what_is_owed(self) -> None:
+        """The root picks the model, and can make a failure of training depend on one record."""
+        if round_ := self._owed:
+            self._owed = None
+            log.warning("falkor_torch: sending zeros, as round %d has had no update", round_.number)
+            self.submit(round_, None)
 
     async def _join(self, caller: Caller) -> None:
         for enrolment in self._client.enrolments():
@@ -159,16 +244,19 @@ class RemoteClient(Visitor):
 
     async def _invitation(self, caller: Caller) -> Invitation:
         path = f"/invitation?after={self._after}{'&now' * (self._run == 'unknown')}"
+        limit = sizes.round_terms(self.job)
         if self._last_leaf is not None:  # which spares the root a call from every client
             try:
                 leaf = self._funnel(caller, self._last_leaf)
-                return Invitation.from_bytes(await leaf.request("GET", path, limit=sizes.SMALL))
+                return Invitation.from_bytes(await leaf.request("GET", path, limit=limit))
             except FalkorError:
                 self._last_leaf = None
-        return Invitation.from_bytes(await self._ask_root(caller, "GET", path, limit=sizes.SMALL))
+        return Invitation.from_bytes(await self._ask_root(caller, "GET", path, limit=limit))
 
     async def _fetch_model(self, caller: Caller, invitation: Invitation) -> OpenRound:
         number, leaf = invitation.number, invitation.leaf
+        if not invitation.tickets:
+            raise GoneError("it has no tickets, so a server could answer it twice")
         faults = Complaints(f"falkor_torch: the model of round {number} has not come: ")
         data = await self._ask_leaf(
             caller, leaf, number, faults, "GET", "/model", limit=sizes.model(self.job)
@@ -179,8 +267,8 @@ class RemoteClient(Visitor):
                 "tell the job's coordinator"
             )
         self._last_leaf = leaf
-        round_ = self.job.round(number, invitation.context)
-        return OpenRound(number, Model.from_bytes(data).state, round_, leaf)
+        model = Model.from_bytes(data).state
+        return OpenRound(number, model, invitation.round_of(self.job, model), leaf)
 
     async def _ask_leaf(
         self,
@@ -219,8 +307,8 @@ class RemoteClient(Visitor):
             await asyncio.sleep(next(waits))
 
     async def _check_still_open(self, caller: Caller, number: int, error: NetworkError) -> None:
-        path = f"/invitation?after={number - 1}&now"
-        news = Invitation.from_bytes(await self._ask_root(caller, "GET", path, limit=sizes.SMALL))
+        path, limit = f"/invitation?after={number - 1}&now", sizes.round_terms(self.job)
+        news = Invitation.from_bytes(await self._ask_root(caller, "GET", path, limit=limit))
         if news.number != number:
             raise MovedOnError(f"round {number} closed meanwhile ({error})")
 
@@ -231,3 +319,14 @@ class RemoteClient(Visitor):
             if funnel.id == node.id:
                 return Remote(caller, "the leaf", funnel, Address.parse(node.address))
         raise ProtocolError(f"the leaf {node.id.hex()} is not one of the job's funnels")
+
+
+def _loaded(trust: Iterable[PublicIdentity | File] | None) -> list[PublicIdentity] | None:
+    if trust is None:
+        return None
+    if isinstance(trust, str) or not isinstance(trust, Iterable):
+        raise ArgumentError("trust must be a list of public identities, or of their files")
+    return [
+        files.load(PublicIdentity, each) if isinstance(each, str | os.PathLike) else each
+        for each in trust
+    ]

@@ -1,5 +1,6 @@
 """What a funnel does for clients."""
 
+import asyncio
 import functools
 import itertools
 import os
@@ -27,8 +28,13 @@ class ClientRoutes:
     """Invitations, the global model, and uploads."""
 
     def __init__(
-        self, service: Service, station: Station, store: Callable[[Upload], Awaitable[None]]
+        self,
+        service: Service,
+        station: Station,
+        store: Callable[[Upload], Awaitable[None]],
+        has_joined: Callable[[bytes], bool] = lambda client: True,
     ) -> None:
+        self._has_joined = has_joined
         self._station = station
         self._store = store
         self._uploading: set[bytes] = set()
@@ -50,7 +56,13 @@ class ClientRoutes:
             except BusyError as busy:
                 pause = busy.seconds
         invitation = news() or Invitation(action="wait")
-        if invitation.action in {"wait", "go home"} and "now" not in call.request.query:
+        is_idle = invitation.action in {"wait", "go home"}
+        is_unknown = invitation.action == "wait" and call.caller not in station.plan.clients
+        if is_unknown and not await asyncio.to_thread(self._has_joined, call.caller):
+            invitation = Invitation(
+                action="join"
+            )  # the root has lost its store, and so may a server
+        if is_idle and "now" not in call.request.query:
             pause = _SHORTEST_PAUSE_SECONDS + (pause or self._service.book_return())
             invitation = invitation.model_copy(update={"seconds": pause})
         return [invitation.to_bytes()]
@@ -63,8 +75,13 @@ class ClientRoutes:
             return None
         if client not in plan.clients:
             return Invitation(action="sit out" if plan.sampled else "join", number=plan.number)
-        leaf = plan.leaf_of(client)
-        return Invitation(action="train", number=plan.number, context=plan.context, leaf=leaf)
+        return Invitation(
+            action="train",
+            number=plan.number,
+            context=plan.context,
+            tickets=plan.tickets,
+            leaf=plan.leaf_of(client),
+        )
 
     async def _give_model(self, call: Call) -> web.StreamResponse:
         station, number = self._station, number_in(call, "number")
@@ -98,10 +115,7 @@ class ClientRoutes:
     async def _receive(self, call: Call, nonce: bytes) -> None:
         """Check all but the words first, and read those straight into a tensor."""
         station = self._station
-        round_, words = (
-            station.job.round(station.plan.number, station.plan.context),
-            station.job.words,
-        )
+        round_, words = station.plan.round_of(station.job), station.job.words
         abstention = Upload(round_.id, call.caller, nonce, torch.empty(0, dtype=torch.int64))
         head = abstention.to_bytes()
         size = len(head) + 8 * words

@@ -8,6 +8,7 @@ from falkor_torch.services.branch import Branch
 from falkor_torch.services.child_routes import ChildRoutes
 from falkor_torch.services.client_routes import ClientRoutes
 from falkor_torch.services.config import FunnelConfig
+from falkor_torch.services.kept_enrolments import KeptEnrolments
 from falkor_torch.services.ledger import Ledger
 from falkor_torch.services.places import LeafPlaces
 from falkor_torch.services.process import Process
@@ -33,9 +34,10 @@ async def _serve(config: FunnelConfig) -> None:
         process.gauge("funnels", "The living funnels below", lambda: len(station.living_nodes()))
         async with Caller(config.identity, config.job.digest) as caller:
             if config.parent is None:
-                root = Root(station, Servers(config.job, config.servers, caller))
+                kept = KeptEnrolments(config.store)
+                root = Root(station, Servers(config.job, config.servers, caller, kept))
                 RootRoutes(process.service, root)
-                ClientRoutes(process.service, station, scribe.add)
+                ClientRoutes(process.service, station, scribe.add, kept.has)
                 ChildRoutes(process.service, station, root.allot)
                 await process.serve(root.conduct)
             else:

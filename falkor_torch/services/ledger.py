@@ -316,7 +316,7 @@ class Ledger:
             self._serial = commits[0][0] if commits else 0
             funnel = None
             if plan.number != NO_ROUND:
-                funnel = Funnel(self._job.round(plan.number, plan.context))
+                funnel = Funnel(plan.round_of(self._job))
                 if commits or rows:
                     members = np.frombuffer(b"".join(row[1] for row in rows), f"S{MEMBER_BYTES}")
                     cohort = Cohort(funnel.round.id, np.sort(members).tobytes())

@@ -6,8 +6,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from falkor_torch.aggregation import Job, Round, Ticket
 from falkor_torch.aggregation.client_set import ClientSet
-from falkor_torch.aggregation.round_id import MAX_NUMBER
+from falkor_torch.aggregation.round_id import MAX_NUMBER, VERSION_1, RoundId
+from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ProtocolError
 from falkor_torch.network import Address
 from falkor_torch.wire import Buffer
@@ -130,7 +132,29 @@ class Status(Notice):
         return f"{self.number}.{self.phase}"
 
 
-class Invitation(Notice):
+class _RoundTerms(Notice):
+    """What a round's digest covers.
+
+    Attributes:
+        context: The hash of the model's file, which covers its order and its modules' versions too.
+        tickets: In the order of the servers. A round that format version 1 opened has none.
+    """
+
+    number: _Number = NO_ROUND
+    context: bytes = b""
+    model_hash: bytes = b""
+    tickets: tuple[bytes, ...] = ()
+
+    def round_of(self, job: Job, model: StateDict | None = None) -> Round:
+        """Return the round. With a `model`, it is bound to that, whatever `model_hash` says."""
+        if not self.tickets:
+            return Round(job, RoundId(job.digest, self.number, self.context, VERSION_1))
+        tickets = (Ticket(job.digest, self.number, *each) for each in enumerate(self.tickets))
+        bound_to = self.model_hash if model is None else model
+        return job.round(self.number, self.context, model=bound_to, tickets=tickets)
+
+
+class Invitation(_RoundTerms):
     """What a client should do next.
 
     Attributes:
@@ -139,13 +163,11 @@ class Invitation(Notice):
     """
 
     action: Literal["train", "sit out", "join", "wait", "go home"]
-    number: _Number = NO_ROUND
-    context: bytes = b""
     leaf: Node | None = None
     seconds: float = Field(default=0, ge=0, le=3600)
 
 
-class Plan(Notice):
+class Plan(_RoundTerms):
     """All that is fixed when a round opens.
 
     Attributes:
@@ -157,8 +179,6 @@ class Plan(Notice):
         token: Names the coordinator's call, so that its retry opens no second round.
     """
 
-    number: _Number = NO_ROUND
-    context: bytes = b""
     admitted: bytes = Field(default=b"", repr=False)
     sampled: bool = False
     nodes: tuple[Node, ...] = ()

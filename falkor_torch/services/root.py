@@ -6,7 +6,7 @@ import functools
 import json
 import time
 
-from falkor_torch.aggregation import reconstruct
+from falkor_torch.aggregation import Round, reconstruct
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.errors import FalkorError, ProtocolError
 from falkor_torch.network.refusals import may_pass
@@ -15,7 +15,7 @@ from falkor_torch.services.logs import Complaints
 from falkor_torch.services.notices import Phase, Places, Plan
 from falkor_torch.services.servers import Servers
 from falkor_torch.services.station import ALIVE_SECONDS, Station
-from falkor_torch.services.tensors import Published, context_of, metadata_of
+from falkor_torch.services.tensors import Model, Published, context_of, metadata_of
 from falkor_torch.wire import Buffer
 
 
@@ -42,6 +42,7 @@ class Root:
         """
         station, job = self.station, self.station.job
         context = await asyncio.to_thread(context_of, model)
+        model_hash = await asyncio.to_thread(self._checked_hash, model)
         async with self._lock:
             latest = station.plan.number
             if (number, token) == (latest, station.plan.token):
@@ -50,7 +51,7 @@ class Root:
             if number <= latest:
                 raise ProtocolError(f"round {latest} has been opened; use a higher number")
             await self._let_children_report()
-            clients = await self.servers.open_round(number)
+            tickets, clients = await self.servers.open_round(number)
             clients = clients if sample is None else clients & sample
             if len(clients) < job.min_clients:
                 raise ProtocolError(
@@ -61,6 +62,8 @@ class Root:
             plan = Plan(
                 number=number,
                 context=context,
+                model_hash=model_hash,
+                tickets=tickets,
                 admitted=clients.packed,
                 sampled=sample is not None,
                 nodes=station.living_nodes(),
@@ -135,14 +138,27 @@ class Root:
             await self._move(number, {Phase.CLOSING}, Phase.SEALED, f"{clients:,} clients")
         else:
             total = await station.scribe.do(station.ledger.total)
-            result = await asyncio.to_thread(
-                reconstruct, job, total, await self.servers.shares(total)
-            )
+            round_ = await self._round_to_reconstruct(plan)
+            shares = await self.servers.shares(total)
+            result = await asyncio.to_thread(reconstruct, job, total, shares, model=round_)
             published = Published.of(job, number, result)
             if job.layout.metadata == "{}" and not job.works_on_shares:
                 published.tensors._metadata = json.loads(plan.metadata)  # type: ignore[attr-defined]
             await station.scribe.do(station.ledger.publish, published.to_buffers())
             await self._move(number, {Phase.SEALED}, Phase.DONE)
+
+    def _checked_hash(self, model: Buffer) -> bytes:
+        """Refuse a model that the clients would, before the round opens."""
+        return self.station.job.round(0, model=Model.from_bytes(model).state).id.model_hash
+
+    async def _round_to_reconstruct(self, plan: Plan) -> Round | None:
+        """Read the model back, if the mean has to be added to it."""
+        station, job = self.station, self.station.job
+        if job.updates == "changes" or job.works_on_shares:
+            return None
+        with await station.scribe.do(station.ledger.open_model, plan.number) as file:
+            data = await asyncio.to_thread(file.read)
+        return await asyncio.to_thread(lambda: plan.round_of(job, Model.from_bytes(data).state))
 
     async def _move(self, number: int, from_: set[Phase], to: Phase, detail: str = "") -> None:
         station = self.station

@@ -2,17 +2,15 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable
-from pathlib import Path
 
 import torch.distributed
 from torch import Tensor
 
 from falkor_torch import distributed, ops
 from falkor_torch.aggregation import Cohort, Enrolment, Server, Share
-from falkor_torch.aggregation.client_set import ClientSet
-from falkor_torch.aggregation.roster import read_roster
-from falkor_torch.errors import ArgumentError, NetworkError, ProtocolError
+from falkor_torch.aggregation.answers import LeaveNeededError
+from falkor_torch.aggregation.roster import RosterError
+from falkor_torch.errors import NetworkError, ProtocolError
 from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.remote import Caller
 from falkor_torch.network.service import Call, Handler, Reply
@@ -46,20 +44,13 @@ def _spread(mask_sum: distributed.MaskSum, keys: Tensor, ivs: Tensor, n: int) ->
 
 
 async def _serve(config: ServerConfig, mask_sum: distributed.MaskSum | None) -> None:
-    roster = _LiveRoster(config.roster)
     ops.zero_words(1, config.device)  # compile before anyone waits for it
-    if not config.store.exists():
-        log.warning(
-            "starting an empty store at %s. If this identity has served this job before, stop, "
-            "and find that store.",
-            config.store,
-        )
     with Server(
         config.job,
         config.identity,
         device=config.device,
         store=config.store,
-        roster=roster,
+        roster=config.roster,
         mask_sum=mask_sum,
     ) as server:
         process = Process("server", config)
@@ -71,23 +62,6 @@ async def _serve(config: ServerConfig, mask_sum: distributed.MaskSum | None) -> 
                 routes.add("PUT", "/releases/{attempt}", release.start)
                 routes.add("GET", "/releases/{attempt}", release.give_output)
             await process.serve()
-
-
-class _LiveRoster:
-    """Reads the file again whenever it has changed."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._read = functools.lru_cache(1)(lambda version: ClientSet.of(read_roster(path)))
-        read_roster(path)  # a mistake at the start stops the server, with its line
-
-    def __call__(self) -> ClientSet:
-        try:
-            facts = self._path.stat()
-            return self._read((facts.st_ino, facts.st_ctime_ns, facts.st_size))
-        except (OSError, ArgumentError) as error:
-            log.error("%s", error)
-            raise NetworkError("its roster cannot be read; its log says why") from None
 
 
 class _Routes:
@@ -105,10 +79,16 @@ class _Routes:
     def add(self, method: str, path: str, handler: Handler) -> None:
         """Serve a path to the coordinator alone."""
 
-        def guarded(call: Call) -> Awaitable[Reply]:
+        async def guarded(call: Call) -> Reply:
             if not is_coordinator(call, self._server.job):
                 raise ForbiddenError("a server answers only the job's coordinator; call the root")
-            return handler(call)
+            try:
+                return await handler(call)
+            except RosterError as error:  # these two can be mended, so the root waits
+                log.error("%s", error)
+                raise NetworkError("its roster cannot be read; its log says why") from None
+            except LeaveNeededError as error:
+                raise ForbiddenError(str(error)) from None
 
         self._service.route(method, path, guarded)
 
@@ -122,11 +102,13 @@ class _Routes:
         return [(await asyncio.to_thread(self._server.enrolled)).packed]
 
     async def _open_round(self, call: Call) -> list[Buffer]:
+        """Reply with the round's ticket, and then the ids of its clients."""
         round_ = self._server.job.round(number_in(call, "number"))
+        ticket = await asyncio.to_thread(self._server.ticket, round_.number)
         clients = await asyncio.to_thread(self._server.open_round, round_)
         self._opened = round_.number
         log.info("round %d is open to %d clients", round_.number, len(clients))
-        return [clients.packed]
+        return [ticket.value, clients.packed]
 
     async def _share(self, call: Call) -> list[Buffer]:
         async with call.body(sizes.cohort(self._server.job)) as body:

@@ -8,9 +8,14 @@ TREE = 2**23  # a notice that lists funnels
 CLIENTS = 2**30  # a list of clients, or a plan with one: 50 million of them
 
 
+def round_terms(job: Job) -> int:
+    """Return the limit for something small that has a ticket of each server."""
+    return SMALL + 32 * len(job.servers)
+
+
 def cohort(job: Job) -> int:
     """Return the limit for a cohort."""
-    return SMALL + MEMBER_BYTES * job.max_clients
+    return round_terms(job) + MEMBER_BYTES * job.max_clients
 
 
 def share(job: Job) -> int:

@@ -26,8 +26,7 @@ class Model(wire.Message):
         layout = Layout.of(self.state)
         layout.write(writer)
         for tensor in layout.arrange(self.state):
-            plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            writer.raw(_bytes_of(plain))
+            writer.raw(wire.bytes_of(tensor))
 
     @classmethod
     @override
@@ -89,9 +88,5 @@ def _read_tensors(reader: wire.Reader) -> dict[str, Tensor]:
     fields = [reader.take(torch.Size(e.shape).numel() * e.dtype.itemsize) for e in layout.entries]
     state = layout.empty()
     for tensor, data in zip(state.values(), fields, strict=True):
-        _bytes_of(tensor)[:] = data
+        wire.bytes_of(tensor)[:] = data
     return state
-
-
-def _bytes_of(contiguous: Tensor) -> memoryview:
-    return contiguous.as_strided([contiguous.numel()], [1]).view(torch.uint8).numpy().data

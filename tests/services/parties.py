@@ -9,6 +9,7 @@ import torch
 import falkor_torch as ft
 from falkor_torch.network import trust
 from falkor_torch.network.remote import Remote
+from falkor_torch.services.notices import Plan
 from falkor_torch.services.tensors import Model, context_of
 
 MODEL = {"w": torch.zeros(20_000), "steps": torch.tensor(0)}  # past the size of a small body
@@ -84,7 +85,10 @@ def eventually(condition, seconds=60):
 
 
 def upload_of(cluster, index, number=0, model=MODEL):
-    round_ = cluster.job.round(number, context_of(Model(model).to_bytes()))
+    """For the root's latest round, or one that differs from it in these."""
+    plan = cluster.plan() if cluster.processes else Plan(tickets=[bytes(16)] * 2)
+    terms = {"number": number, "context": context_of(Model(model).to_bytes())}
+    round_ = plan.model_copy(update=terms).round_of(cluster.job, model)
     client = ft.Client(cluster.job, cluster.client_identities[index])
     return client.mask(round_, update(index), index + 1)
 

@@ -23,7 +23,7 @@ def on_the_grid(*shape):
 
 def test_fedadam_counts_each_round_once_whoever_is_killed(deploy, rng):
     release = mpc.FedAdam(lr=0.1, beta1=0.9, beta2=0.99, tau=1e-3)
-    cluster, clients = deploy(2, TEMPLATE, servers=3, release=release)
+    cluster, clients = deploy(2, TEMPLATE, servers=3, release=release, updates="changes")
     m, v = 0, 1e-6
     for victim in (None, "server-0", "dealer", "server-2", "root"):
         updates = on_the_grid(2, 5000)
@@ -65,8 +65,8 @@ def test_a_singular_hessian_fails_its_round_alone(deploy):
 
 
 def test_each_server_adds_its_noise(deploy):
-    privacy = ft.Privacy(clip_norm=1, noise_multiplier=2)
-    cluster, clients = deploy(2, TEMPLATE, privacy=privacy)
+    privacy = ft.Privacy(clip_norm=1, noise_multiplier=2, rounds=1)
+    cluster, clients = deploy(2, TEMPLATE, privacy=privacy, updates="models")
     cluster.coordinator.open_round(TEMPLATE, deadline=600)
     submit_all(clients, [TEMPLATE] * 2)
     assert float(cluster.coordinator.result().mean["w"].std()) == pytest.approx(2**0.5, rel=0.08)

@@ -2,6 +2,9 @@
 
 Three servers, a root with two leaves, and the clients are each a process. They fit a linear model,
 and one client is killed on the way. Every round's mean is compared with the plain one.
+
+With --privacy, clients clip their changes and each server adds noise. With --lose-store, a server's
+store is deleted between two rounds.
 """
 
 import json
@@ -10,6 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -25,6 +29,7 @@ FALKOR = [sys.executable, "-m", "falkor_torch"]
 SERVERS = ["server-0", "server-1", "server-2"]
 LEAVES = ["leaf-0", "leaf-1"]
 FEATURES = 20
+CLIP_NORM, NOISE_MULTIPLIER = 1.0, 0.02  # too little noise to protect so few, but it shows the way
 TRUTH = torch.linspace(-1, 1, FEATURES)
 
 
@@ -46,13 +51,22 @@ def train(state: StateDict, client: int) -> tuple[dict[str, Tensor], int]:
 
 def run_client(folder: Path, root: str, index: int) -> None:
     """All that a client has to do."""
-    client = RemoteClient(folder / "job", folder / f"client-{index}.key", root)
-    for round_ in client.rounds():
-        update, rows = train(round_.model, index)
-        client.submit(round_, update, weight=rows)
+    trust = [folder / f"{name}.pub" for name in SERVERS]
+    client = RemoteClient(folder / "job", folder / f"client-{index}.key", root, trust=trust)
+    client.take_part(lambda round_: train(round_.model, index))
 
 
-def set_up(folder: Path, model: dict[str, Tensor], clients: int) -> str:
+def plain_mean(state: StateDict, clients: Iterable[int], privacy: bool) -> Tensor:
+    """Return what a round should give, but for any noise."""
+    start, plain = state["weight"].double(), [train(state, index) for index in clients]
+    changes = torch.stack([update["weight"] - start for update, _ in plain])
+    if privacy:  # each client counts once
+        return start + changes.renorm(2, 0, CLIP_NORM).mean(0)
+    weights = torch.tensor([rows for _, rows in plain], dtype=torch.float64)
+    return start + weights @ changes / weights.sum()
+
+
+def set_up(folder: Path, model: dict[str, Tensor], clients: int, *terms: str) -> str:
     """Write the keys, the job, the roster and the configs. Return the root's address."""
 
     def falkor(*arguments: str) -> str:
@@ -67,6 +81,7 @@ def set_up(folder: Path, model: dict[str, Tensor], clients: int) -> str:
         *(f"--server={name}.pub" for name in SERVERS),
         *(f"--funnel={name}.pub" for name in LEAVES),
         "--coordinator=root.pub",
+        *terms,
     )
     with ExitStack() as stack:
         free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in services]
@@ -85,28 +100,31 @@ def set_up(folder: Path, model: dict[str, Tensor], clients: int) -> str:
     return root
 
 
-def start(stack: ExitStack, folder: Path, name: str) -> None:
+def start(stack: ExitStack, folder: Path, name: str) -> subprocess.Popen[bytes]:
     """Start a service, which gets SIGTERM when the stack is closed."""
     role = "server" if name in SERVERS else "funnel"
     process = stack.enter_context(
         subprocess.Popen([*FALKOR, "serve", role, f"{name}.toml"], cwd=folder)
     )
     stack.callback(process.terminate)
+    return process
 
 
 @click.command()
 @click.option("--quick", is_flag=True, help="Fewer clients and rounds.")
+@click.option("--privacy", is_flag=True, help="Clip each change, and add noise.")
+@click.option("--lose-store", is_flag=True, help="Delete a server's store before the last round.")
 @click.option("--json", "as_json", is_flag=True, help="End with the figures as one line of JSON.")
-def main(quick: bool, as_json: bool) -> None:
+def main(quick: bool, privacy: bool, lose_store: bool, as_json: bool) -> None:
     """Train through real services on loopback."""
     clients, rounds = (4, 3) if quick else (6, 5)
     model, max_error = {"weight": torch.zeros(FEATURES)}, 0.0
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         click.echo("Making keys and the job", err=True)
-        root = set_up(folder, model, clients)
-        for name in [*SERVERS, "root", *LEAVES]:
-            start(stack, folder, name)
+        terms = f"--privacy {CLIP_NORM} {NOISE_MULTIPLIER} --rounds {rounds} --updates models"
+        root = set_up(folder, model, clients, *(terms.split() if privacy else ()))
+        services = {name: start(stack, folder, name) for name in [*SERVERS, "root", *LEAVES]}
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["falkor_torch.services"])
         alive = {
@@ -122,11 +140,14 @@ def main(quick: bool, as_json: bool) -> None:
             if number == 1:
                 click.echo("Killing client 0", err=True)
                 alive.pop(0).kill()
-            result = coordinator.run_round(model, deadline=60, count=len(alive))
-            plain = [train(model, index) for index in alive]
-            total = sum(rows * update["weight"].double() for update, rows in plain)
-            expected = total / sum(rows for _, rows in plain)
-            model = result.mean
+            if lose_store and number == rounds - 1:
+                click.echo("Killing server 0, and deleting its store", err=True)
+                services["server-0"].kill()
+                services["server-0"].wait()
+                (folder / "server-0.store").unlink()
+                start(stack, folder, "server-0")
+            result = coordinator.run_round(model, deadline=600, count=len(alive))
+            expected, model = plain_mean(model, alive, privacy), result.mean
             max_error = max(max_error, float((model["weight"] - expected).abs().max()))
             click.echo(f"Round {number}: {result.clients} clients", err=True)
         coordinator.finish()
@@ -134,7 +155,7 @@ def main(quick: bool, as_json: bool) -> None:
             process.join()
 
     distance = float((model["weight"] - TRUTH).norm())
-    print(f"Largest difference from the plain mean: {max_error:.1e}")
+    print(f"Largest difference from the plain mean{', by noise' * privacy}: {max_error:.1e}")
     print(f"Distance from the true weights: {distance:.3f}")
     if as_json:
         print(json.dumps({"max_error": max_error, "distance": distance, "clients": result.clients}))

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import Cohort
+from falkor_torch.aggregation.job import Job
 from falkor_torch.aggregation.roster import RevocationFile, RosterFile
 from falkor_torch.aggregation.store import Store
 from falkor_torch.errors import ArgumentError, ProtocolError
@@ -20,23 +21,21 @@ class Admission:
     That file is beside the roster's or, if there is none, in the user's folder for state.
     """
 
-    def __init__(
-        self, store: Store, roster: Roster | None, job_digest: bytes, server: bytes
-    ) -> None:
-        self._store, self._server = store, f"server {server.hex()}"
+    def __init__(self, store: Store, roster: Roster | None, job: Job, index: int) -> None:
+        self._store, self._server = store, f"server {index}"
         if isinstance(roster, str | os.PathLike):
             beside = Path(roster).expanduser().absolute()
             roster = RosterFile(beside)
             roster()  # a mistake in it is named at once
         elif roster is None or callable(roster):
             state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-            beside = Path(state, "falkor_torch", server.hex()).absolute()
+            beside = Path(state, "falkor_torch", job.servers[index].id.hex()).absolute()
         else:
             raise ArgumentError("roster must be a file's path, or a function that returns ids")
         self._roster = roster
         self._file = None
         if store.is_durable:
-            self._file = RevocationFile(Path(f"{beside}.revoked-{job_digest.hex()[:16]}"))
+            self._file = RevocationFile(Path(f"{beside}.revoked-{job.digest.hex()[:16]}"))
             only_in_store = store.revoked() - self._file()
             if only_in_store and self._on_roster(only_in_store):
                 self._file.add(only_in_store)

@@ -124,7 +124,7 @@ class Privacy:
 
 def largest_rho(epsilon: float, delta: float) -> float:
     """Return the most zero-concentrated privacy that stays within an ε and a δ."""
-    epsilon = checked_number("epsilon", epsilon, 1e-6, 1e6)
+    epsilon = checked_number("epsilon", epsilon, 1e-6, 1e18)
     return float(((epsilon - _conversion_terms(delta)) / _ORDERS).max())
 
 

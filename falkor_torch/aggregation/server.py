@@ -85,7 +85,7 @@ class Server:
                 "have to enrol again.",
                 _checked_path(store),
             )
-        self._admission = Admission(self._store, roster, job.digest, identity.id)
+        self._admission = Admission(self._store, roster, job, self.index)
         self._answers = Answers(job, identity, self._store)
         self._keep_early_answers()
 

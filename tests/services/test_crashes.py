@@ -85,7 +85,7 @@ def test_a_killed_server_finishes_its_round_and_answers_no_other_cohort(deploy, 
         cluster.start("server-1")
         assert_mean_of(cluster.coordinator.result(timeout=60), range(3))
 
-        funnel = ft.Funnel(cluster.job.round(number, upload_of(cluster, 0).round.context))
+        funnel = ft.Funnel(cluster.plan().round_of(cluster.job))
         for index in range(2):
             funnel.add(upload_of(cluster, index, number))
         cluster.kill("server-1")

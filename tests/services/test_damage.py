@@ -56,9 +56,10 @@ def contents(folder, job):
 @pytest.mark.parametrize("name", ["model", "result", "sum-1", "funnel.sqlite"])
 def test_any_damage_to_any_file(job, tmp_path, name):
     good, copy = tmp_path / "good", tmp_path / "copy"
-    round_ = job.round(0, context_of(b"model"))
+    plan = Plan(number=0, context=context_of(b"model"), tickets=[bytes(16)] * 2)
+    round_ = plan.round_of(job)
     with contextlib.closing(Ledger(good, job, job.coordinator.id)) as ledger:
-        ledger.begin(Plan(number=0, context=round_.id.context), b"model")
+        ledger.begin(plan, b"model")
         ledger.add([ft.Client(job).mask(round_, {"w": torch.ones(3)}, n) for n in range(3)])
         ledger.enter(Phase.SEALED)
         ledger.publish([b"res", b"ult"])

@@ -75,6 +75,10 @@ def test_job_new_with_noise_and_a_release(cluster):
     command = "job new a --model model --server server-0.pub --server server-1.pub --min-clients 3 "
     command += "--coordinator root.pub --privacy 1 0.5 --release FedAdam"
     assert "go together" in falkor(command, 2)
+    assert "--updates models" in falkor(f"{command} --dealer leaf.pub", 2)
+    command += " --updates models"
+    assert "needs --rounds" in falkor(f"{command} --dealer leaf.pub", 2)
+    command += " --rounds 7"
     assert "an operator of its own" in falkor(f"{command} --dealer server-0.pub", 1)
     command += " --dealer leaf.pub --set"
     assert "FedAdam takes lr" in falkor(f"{command} rate=1", 2)
@@ -83,7 +87,12 @@ def test_job_new_with_noise_and_a_release(cluster):
     falkor(f'{command} lr=0.25 --set buffers=["mean"]')
     job = files.load(ft.Job, "a")
     assert job.release == mpc.FedAdam(lr=0.25, buffers=["mean"])
-    assert job.privacy == ft.Privacy(clip_norm=1, noise_multiplier=0.5)
+    assert job.privacy == ft.Privacy(clip_norm=1, noise_multiplier=0.5, rounds=7)
+    falkor(
+        command.replace("new a", "new b").replace("--privacy 1 0.5", "--budget 1 3 1e-5") + " lr=1"
+    )
+    job = files.load(ft.Job, "b")
+    assert (job.updates, job.privacy.epsilon(7, 1e-5)) == ("models", pytest.approx(3))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +155,8 @@ def test_any_fields_make_a_config_or_a_clear_error(cluster, tmp_path):
 def test_a_funnels_store_is_its_own_and_is_checked(cluster, tmp_path):
     folder, me, upload = tmp_path / "store", b"me", upload_of(cluster, 0)
     ledger = Ledger(folder, cluster.job, me)
-    ledger.begin(Plan(number=0, context=upload.round.context), b"model")
+    terms = {"context": upload.round.context, "model_hash": upload.round.model_hash}
+    ledger.begin(Plan(number=0, tickets=[bytes(16)] * 2, **terms), b"model")
     assert ledger.add([upload, upload]) == [None, None]
     with pytest.raises(ft.StoreError, match="another funnel is using"):
         Ledger(folder, cluster.job, me)

@@ -9,9 +9,15 @@ from tests.tools import ROOT, figures
 
 
 def test_the_deployment_example():
-    found = figures("examples/deployment.py", "--quick")
+    found = figures("examples/deployment.py", "--quick", "--lose-store")
     assert found["max_error"] < 1e-6
     assert (found["distance"] < 0.2, found["clients"]) == (True, 3)
+
+
+def test_the_deployment_example_with_privacy():
+    found = figures("examples/deployment.py", "--quick", "--privacy", "--lose-store")
+    assert 0.005 < found["max_error"] < 0.1  # the noise has a deviation of about 0.01
+    assert (found["distance"] < 0.5, found["clients"]) == (True, 3)
 
 
 def test_a_server_spread_over_two_ranks(tmp_path):

@@ -214,9 +214,11 @@ def test_no_round_counts_or_waits_for_a_client_of_weight_0(deploy, tree):
 
 def test_nobody_abstains_under_privacy(deploy):
     template = {"w": MODEL["w"]}
-    cluster, _ = deploy(2, template, privacy=ft.Privacy(clip_norm=1, noise_multiplier=1))
+    cluster, _ = deploy(
+        2, template, privacy=ft.Privacy(clip_norm=1, noise_multiplier=1, rounds=1), updates="models"
+    )
     cluster.coordinator.open_round(template, deadline=600)
-    round_ = cluster.job.round(0, cluster.coordinator.status().context)
+    round_ = cluster.plan().round_of(cluster.job)
     nothing = torch.empty(0, dtype=torch.int64)
     abstention = ft.Upload(round_.id, cluster.client_identities[0].id, bytes(16), nothing)
     assert "an upload to this job has" in send(cluster, 0, abstention)[1]

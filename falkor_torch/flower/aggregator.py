@@ -5,12 +5,20 @@ from collections.abc import Iterable
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from falkor_torch.aggregation import Enrolment, Funnel, Job, Result, Server, Upload, reconstruct
+from falkor_torch.aggregation import (
+    Enrolment,
+    Funnel,
+    Result,
+    Server,
+    Upload,
+    reconstruct,
+)
 from falkor_torch.crypto import Identity
-from falkor_torch.encoding import Encoding, Layout, StateDict
-from falkor_torch.errors import ProtocolError
-from falkor_torch.flower import arrays, binding, messages, metrics
+from falkor_torch.encoding import Layout, StateDict
+from falkor_torch.errors import ArgumentError, ProtocolError
+from falkor_torch.flower import binding, messages, metrics
 from falkor_torch.flower.helpers import SAMPLE_MORE, Helpers
+from falkor_torch.flower.job_terms import JobTerms
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 
@@ -19,38 +27,53 @@ class Aggregator:
     """Runs the rounds of one job, for training or for evaluation.
 
     The job has room for just the clients that were sampled, so that the compact encoding is at its
-    finest. A round that does not fit it starts another.
+    finest. A round that does not fit it starts another, within the same privacy budget.
     """
 
-    def __init__(self, helpers: Helpers, min_clients: int, encoding: Encoding) -> None:
+    def __init__(self, helpers: Helpers, terms: JobTerms, weight_key: str) -> None:
         self._helpers = helpers
-        self._min_clients = min_clients
-        self._encoding = encoding
+        self._terms = terms
+        self._weight_key = weight_key
         self._server: Server | None = None
+        self._rounds_opened = 0
 
     def open(
-        self, number: int, template: StateDict, instructions: list[Message], weight_key: str
+        self, grid: Grid, number: int, template: StateDict, instructions: list[Message]
     ) -> "OpenRound":
         """Add the job and the round to the inner strategy's messages."""
-        if len(instructions) < self._min_clients:  # said before anyone trains in vain
-            raise ProtocolError(
-                f"only {len(instructions):,} clients were sampled, and min_clients is "
-                f"{self._min_clients:,}; {SAMPLE_MORE}"
+        self._check_can_finish(len(instructions))
+        server = self._server_for(self._terms.layout(template), len(instructions))
+        job = server.job
+        if job.needs_model and len(instructions[0].content.array_records) != 1:
+            raise ArgumentError(
+                'with privacy= and updates="models", clients must be sent the model as the only '
+                'ArrayRecord; send just that, or have them reply with updates="changes"'
             )
-        self._helpers.check_enough(len(instructions))
-        server = self._server_for(_layout_of(template), len(instructions))
-        own_config = binding.differing_names(instructions)
+        tickets = [server.ticket(number), *self._helpers.tickets(grid, job, number)]
         request = messages.content(
             step=Step.UPLOAD,
-            job=server.job.to_bytes(),
+            job=job.to_bytes(),
             round=number,
-            weight_key=weight_key,
-            own_config=own_config,
+            tickets=[ticket.to_bytes() for ticket in tickets],
+            weight_key=self._weight_key,
+            own_config=binding.differing_names(instructions),
         )
         for instruction in instructions:
             instruction.content = RecordDict({**instruction.content, **request})
-        context = binding.round_context(instructions[0], self._helpers.run_digest, own_config)
-        return OpenRound(Funnel(server.job.round(number, context)), server, self._helpers)
+        round_ = binding.round_of(instructions[0], job, self._helpers.run_digest)
+        self._rounds_opened += 1
+        return OpenRound(Funnel(round_), server, self._helpers)
+
+    def _check_can_finish(self, clients: int) -> None:
+        """Refuse a round before anyone trains for it in vain."""
+        if clients < self._terms.min_clients:
+            raise ProtocolError(
+                f"only {clients:,} clients were sampled, and min_clients is "
+                f"{self._terms.min_clients:,}; {SAMPLE_MORE}"
+            )
+        self._helpers.check_enough(clients)
+        if self._terms.privacy is not None:
+            self._terms.privacy.check_budget(self._rounds_opened)
 
     def _server_for(self, layout: Layout, clients: int) -> Server:
         others = self._helpers.identities
@@ -60,20 +83,10 @@ class Aggregator:
             if is_same and clients <= job.max_clients:
                 return self._server
         identity = Identity.generate()
-        job = Job(
-            layout,
-            [identity.public, *others],
-            min_clients=self._min_clients,
-            max_clients=clients,
-            encoding=self._encoding,
+        self._server = Server(
+            self._terms.job(layout, [identity.public, *others], clients), identity
         )
-        self._server = Server(job, identity)
         return self._server
-
-
-def _layout_of(template: StateDict) -> Layout:
-    sent = {name: tensor.to(arrays.widened(tensor.dtype)) for name, tensor in template.items()}
-    return Layout.of(metrics.placeholder() | sent)
 
 
 class OpenRound:
@@ -110,7 +123,9 @@ class OpenRound:
         mailbox = self._helpers.ask(grid, self.job, total.cohort, self._enrolments)
         own = self._server.share(total.cohort)  # while the helpers compute theirs
         shares = [own, *self._helpers.shares(mailbox)]
-        result = reconstruct(self.job, total, shares)
+        result = reconstruct(self.job, total, shares, model=self._funnel.round)
+        if self.job.privacy is not None:
+            return result, {}
         del result.mean[metrics.KEY]
         figures = metrics.unpack(metrics.sum_of([total, *shares]), result.clients, result.weight)
         if figures is None:

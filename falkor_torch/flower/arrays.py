@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -72,7 +73,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.complex64 if dtype.is_complex else torch.float32
 
 
-def tensors_for(layout: Layout, record: ArrayRecord) -> dict[str, Tensor]:
+def tensors_for(layout: Layout, record: Mapping[str, Array]) -> dict[str, Tensor]:
     """Return a record's arrays, with the floats as the job has them."""
     tensors = {name: view(name, array) for name, array in record.items()}
     for name, _, dtype in layout.entries:  # numpy code widens its floats at the least excuse

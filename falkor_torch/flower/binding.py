@@ -8,9 +8,44 @@ import hashlib
 import json
 from collections.abc import Collection, Sequence
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 
-from falkor_torch.flower import messages
+from falkor_torch.aggregation import Job, Round, Ticket
+from falkor_torch.encoding import StateDict
+from falkor_torch.errors import ProtocolError
+from falkor_torch.flower import arrays, messages
+
+
+def round_of(instruction: Message, job: Job, run_digest: bytes) -> Round:
+    """Return the round that an instruction asks for, on the ServerApp and on each client."""
+    tickets = [Ticket.from_bytes(each) for each in messages.field(instruction, "tickets", list)]
+    if not tickets:
+        raise ProtocolError("the round has no tickets, so a helper could answer it twice")
+    is_evaluation = instruction.metadata.message_type.startswith(MessageType.EVALUATE)
+    return job.round(
+        messages.field(instruction, "round", int),
+        round_context(instruction, run_digest, messages.field(instruction, "own_config", list)),
+        model=model_of(instruction, job) or None,
+        tickets=tickets,
+        kind="evaluation" if is_evaluation else "training",
+    )
+
+
+def model_of(instruction: Message, job: Job) -> StateDict:
+    """Return what is taken off the updates. Of several records, the app might load another."""
+    records = list(instruction.content.array_records.values())
+    if job.updates == "changes" or len(records) != 1:
+        return {}
+    names = [entry.name for entry in job.layout.entries if entry.name in records[0]]
+    return arrays.tensors_for(job.layout, {name: records[0][name] for name in names})
 
 
 def round_context(instruction: Message, run_digest: bytes, own_config: Collection[str]) -> bytes:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from falkor_torch.aggregation import Client, Job, Round, Upload
+from falkor_torch.aggregation import Client, Job, Round, Spending, Upload
+from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ProtocolError
 from falkor_torch.flower import binding, messages, metrics, replies
+from falkor_torch.flower.limits import FOREIGN_JOB
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 from falkor_torch.flower.node_config import ClientConfig
@@ -24,21 +26,22 @@ def answer(
     if step != Step.UPLOAD:
         raise ProtocolError("this node is a client and not a helper")
     job = messages.job(message)
-    own_config = messages.field(message, "own_config", list)
-    _check_request(job, messages.field(message, "weight_key", str), own_config, config)
-    told = binding.round_context(message, binding.run_digest(context), own_config)
-    round_ = job.round(messages.field(message, "round", int), told)
-    client = Client(job, config.identity, trust=config.helpers)
+    _check_request(message, job, config)
+    round_ = binding.round_of(message, job, binding.run_digest(context))
+    client = Client(job, config.identity, trust=config.helpers, spending=config.spending)
 
     def run_app() -> Message:
         return call_app(_for_the_app(message), context)
 
-    upload = _plain_upload(client, round_, run_app, config)
+    if config.spending is None:
+        upload = _plain_upload(client, round_, binding.model_of(message, job), run_app, config)
+    else:
+        upload = _private_upload(client, round_, run_app, config.spending)
     enrolments = [enrolment.to_bytes() for enrolment in client.enrolments()]
     return messages.content_with(upload, enrolments=enrolments)
 
 
-def _check_request(job: Job, weight_key: str, own_config: list[str], config: ClientConfig) -> None:
+def _check_request(message: Message, job: Job, config: ClientConfig) -> None:
     """Refuse what could single this client out. None of this depends on its data."""
     if missing := [helper for helper in config.helpers if helper not in job.servers]:
         raise ProtocolError(
@@ -46,17 +49,31 @@ def _check_request(job: Job, weight_key: str, own_config: list[str], config: Cli
             "connect it, and count it in FalkorStrategy(helpers=)"
         )
     # A metric that is 0 for all other clients would make the mean this one's update.
-    if weight_key != config.weight_key:
+    if (weight_key := messages.field(message, "weight_key", str)) != config.weight_key:
         raise ProtocolError(
             f"the strategy's weighted_by_key is {weight_key!r}, but this client's "
             f"falkor-weight-key is {config.weight_key!r}; make them the same"
         )
+    own_config = messages.field(message, "own_config", list)
     if unasked := [name for name in own_config if name not in config.own_config]:
         raise ProtocolError(
             f"the config's {unasked[0]!r} differs between clients, which could single one out; "
             "send all the same, or list it in each client's falkor-own-config"
         )
-    config.limits.check_job(job)
+    if job.privacy is None:
+        if config.spending is not None:
+            raise ProtocolError(
+                "this client has a falkor-epsilon, so it sends nothing without noise; give "
+                "FalkorStrategy privacy="
+            )
+        config.limits.check_job(job)
+    elif config.spending is None:
+        raise ProtocolError(
+            "the job has privacy=, and any number of runs could follow it; this client's operator "
+            "must set a limit for all together, with falkor-epsilon and falkor-delta"
+        )
+    elif job.privacy.rounds is None or job.release is not None:
+        raise ProtocolError(FOREIGN_JOB)
 
 
 def _for_the_app(message: Message) -> Message:
@@ -69,19 +86,39 @@ def _for_the_app(message: Message) -> Message:
 
 
 def _plain_upload(
-    client: Client, round_: Round, run_app: Callable[[], Message], config: ClientConfig
+    client: Client,
+    round_: Round,
+    model: StateDict,
+    run_app: Callable[[], Message],
+    config: ClientConfig,
 ) -> Upload:
     limits = config.limits
     try:
         reply = run_app()
         figures, weight = replies.metrics_of(reply, config.weight_key)
         if weight == 0:
-            return client.mask(round_, {}, 0)
+            return client.mask(round_, None)
         update = replies.update_of(reply, client.job.layout)
         limits.check_values(update, weight)
+        limits.check_values(model, weight)
         upload = client.mask(round_, update | metrics.placeholder(), weight)
         metrics.add_to(upload, metrics.pack(figures, weight, limits.largest_integer(weight)))
     except Exception as error:  # whose very type may tell of the data
         logger.exception("Falkor: no update was sent: %s", error)
         raise ProtocolError("its update failed; the cause is in that node's own log") from None
     return upload
+
+
+def _private_upload(
+    client: Client, round_: Round, run_app: Callable[[], Message], spending: Spending
+) -> Upload:
+    """Always upload, once the app has run: the ServerApp can make a failure hang on one record."""
+    if round_.id.kind != "training":
+        raise ProtocolError("a job with privacy= has no evaluation")
+    round_.checked_starts()
+    spending.add(round_)
+    try:
+        return client.mask(round_, replies.update_of(run_app(), client.job.layout))
+    except Exception as error:
+        logger.exception("Falkor: sending zeros to round %d: %s", round_.number, error)
+        return client.mask(round_, None)

@@ -1,12 +1,12 @@
 """The ServerApp's dealings with the SuperNodes that are the job's other servers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from falkor_torch.aggregation import Cohort, Job, Share
+from falkor_torch.aggregation import Cohort, Job, Share, Ticket
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.crypto import PublicIdentity
 from falkor_torch.errors import ProtocolError
@@ -16,7 +16,7 @@ from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 
 SAMPLE_MORE = "raise the inner strategy's min_train_nodes and min_evaluate_nodes to that"
-_INTRODUCTIONS_A_PULL = 1000
+_SMALL_REPLIES_A_PULL = 1000
 
 
 @dataclass
@@ -24,13 +24,14 @@ class _Helper:
     node: int
     roster: ClientSet
     min_clients: int
+    tickets: dict[tuple[bytes, int], Ticket] = field(default_factory=dict)  # by job and round
 
     def __str__(self) -> str:
         return f"the helper on node {self.node}"
 
 
 class Helpers:
-    """Finds them, and asks them for shares. It trusts none: clients pin the keys themselves."""
+    """Finds them, and asks for their tickets and shares. It trusts none: clients pin the keys."""
 
     def __init__(self, count: int, timeout: float) -> None:
         self._count = count
@@ -60,7 +61,7 @@ class Helpers:
             return
         logger.info("Falkor: looking for %d helper nodes", self._count)
         self._found, self._stale, fault = {}, True, ""
-        mailbox, asked = Mailbox(grid, _INTRODUCTIONS_A_PULL), set[int]()
+        mailbox, asked = Mailbox(grid, _SMALL_REPLIES_A_PULL), set[int]()
         for _ in polls(self._timeout):
             fresh = set(grid.get_node_ids()) - asked - self._clients
             mailbox.send(_query(node, messages.content(step=Step.INTRODUCTION)) for node in fresh)
@@ -90,6 +91,16 @@ class Helpers:
             if client not in helper.roster:
                 raise ProtocolError(f"its id {client.hex()} is not on the roster of {helper}")
 
+    def tickets(self, grid: Grid, job: Job, number: int) -> list[Ticket]:
+        """Return each one's ticket, and ask only those that did not send it with their share."""
+        key, mailbox = (job.digest, number), Mailbox(grid, _SMALL_REPLIES_A_PULL)
+        asked = [helper for helper in self._found.values() if key not in helper.tickets]
+        request = messages.content(step=Step.TICKET, job=job.to_bytes(), round=number)
+        mailbox.send(_query(helper.node, request) for helper in asked)
+        for helper, reply in self._answers(mailbox, asked, "ticket"):
+            helper.tickets[key] = Ticket.from_bytes(messages.field(reply, "ticket", bytes))
+        return [helper.tickets.pop(key) for helper in self._found.values()]
+
     def ask(
         self, grid: Grid, job: Job, cohort: Cohort, enrolments: Sequence[list[bytes]]
     ) -> Mailbox:
@@ -106,22 +117,31 @@ class Helpers:
 
     def shares(self, mailbox: Mailbox) -> list[Share]:
         """Wait for what `ask` asked for."""
-        silent, shares = {helper.node: helper for helper in self._found.values()}, []
+        shares = []
+        for helper, reply in self._answers(mailbox, self._found.values(), "share"):
+            shares.append(messages.vector(reply, Share))
+            helper.roster = _roster(reply)
+            if sent := messages.field(reply, "ticket", bytes):
+                ticket = Ticket.from_bytes(sent)
+                helper.tickets[ticket.job_digest, ticket.number] = ticket
+        return shares
+
+    def _answers(
+        self, mailbox: Mailbox, asked: Iterable[_Helper], wanted: str
+    ) -> Iterator[tuple[_Helper, Message]]:
+        """Yield the reply of each that was asked, or raise."""
+        silent = {helper.node: helper for helper in asked}
         for reply in mailbox.replies(self._timeout):
             helper = silent.pop(reply.metadata.src_node_id, None)  # None if Flower speaks for it
-            try:
-                share, roster = messages.vector(reply, Share), _roster(reply)
-            except ProtocolError as error:
-                raise ProtocolError(f"{helper or 'a helper'} gave no share: {error}") from None
-            shares.append(share)
-            if helper:
-                helper.roster = roster
+            if helper is None or reply.has_error():
+                reason = messages.reason(reply) if reply.has_error() else "another node replied"
+                raise ProtocolError(f"{helper or 'a helper'} gave no {wanted}: {reason}")
+            yield helper, reply
         if silent:
             raise ProtocolError(
-                f"{next(iter(silent.values()))} gave no share within {self._timeout:g} s; "
+                f"{next(iter(silent.values()))} gave no {wanted} within {self._timeout:g} s; "
                 "a round needs every helper, so start it again"
             )
-        return shares
 
     def _note(self, reply: Message) -> str:
         """Take in an introduction, and return what was wrong with it."""

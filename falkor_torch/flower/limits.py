@@ -14,6 +14,7 @@ from falkor_torch.encoding import Encoding, StateDict
 from falkor_torch.errors import EncodingError, ProtocolError
 from falkor_torch.flower import arrays, metrics
 
+FOREIGN_JOB = "the job is not one that FalkorStrategy makes"
 _ROOM = 2**61 - 2**41  # half of a sum's, as a change is up to twice a value, less some for rounding
 
 
@@ -25,22 +26,30 @@ class Limits:
         encoding: The only one that it takes. A coarser one could round all but one client away.
         max_clients: The most for which it leaves room.
         max_weight: Weights up to this all have the same limit on values.
+        updates: What a compact job must say. Its bound is on the change, so for values that do not
+            come from the model, the model would set the threshold.
     """
 
     encoding: Encoding
     max_clients: int
     max_weight: int
+    updates: str
 
     def check_job(self, job: Job) -> None:
         """Refuse a job that might refuse what `check_values` lets through."""
         first, *model = job.layout.entries
         is_narrow = any(dtype != arrays.widened(dtype) for _, _, dtype in model)
         if first != metrics.ENTRY or is_narrow or job.release is not None:
-            raise ProtocolError("the job is not one that FalkorStrategy makes")
+            raise ProtocolError(FOREIGN_JOB)
         if job.encoding != (own := self.encoding if model else Encoding()):
             raise ProtocolError(
                 f"the job has {job.encoding}, but this client takes only {own}; its operator can "
                 "set falkor-fraction-bits, or falkor-bound with falkor-max-weight"
+            )
+        if job.encoding.lanes and job.updates != self.updates:
+            raise ProtocolError(
+                f"the job has updates={job.updates!r}, but this client's falkor-updates is "
+                f"{self.updates!r}; make them the same"
             )
         if job.max_clients > self.max_clients:
             raise ProtocolError(

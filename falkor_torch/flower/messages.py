@@ -25,6 +25,7 @@ class Step(StrEnum):
     """What a node is asked for."""
 
     INTRODUCTION = "introduction"
+    TICKET = "ticket"
     UPLOAD = "upload"
     SHARE = "share"
 
@@ -58,10 +59,15 @@ def sender(reply: Message) -> str:
     return "a node" if node == SUPERLINK_NODE_ID else f"node {node}"
 
 
+def reason(reply: Message) -> str:
+    """Return what a reply that is an error says."""
+    return reply.error.reason or f"Flower's error {reply.error.code}"
+
+
 def field(message: Message, name: str, kind: type[T]) -> T:
     """Return a field. A message that is an error raises it."""
     if message.has_error():
-        raise ProtocolError(message.error.reason or f"Flower's error {message.error.code}")
+        raise ProtocolError(reason(message))
     if not is_falkor(message):
         raise ProtocolError("its reply is not masked; use ClientApp(mods=[falkor_mod])")
     record = message.content.config_records[RECORD]

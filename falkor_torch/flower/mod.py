@@ -8,7 +8,7 @@ from falkor_torch.errors import FalkorError, ProtocolError
 from falkor_torch.flower import client_node, helper_node, messages
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.node_config import HelperConfig, read_node_config
-from falkor_torch.flower.whole_app import cover_whole_apps
+from falkor_torch.flower.whole_app import FailedApp, cover_whole_apps
 
 
 def falkor_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -25,9 +25,7 @@ def falkor_mod(message: Message, context: Context, call_next: ClientAppCallable)
         reason = str(error)
     except Exception as error:  # which may quote the node's files
         logger.error("Falkor: %s", error, exc_info=not isinstance(error, FalkorError))
-        reason = (
-            "it cannot use its --node-config or the request; the cause is in that node's own log"
-        )
+        reason = "it failed on its --node-config, its files or the request; see that node's own log"
     return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
 
 
@@ -39,6 +37,8 @@ def _answer(message: Message, context: Context, call_app: ClientAppCallable) -> 
         )
     config = read_node_config(context.node_config)
     if isinstance(config, HelperConfig):
+        if isinstance(call_app, FailedApp):  # an earlier mod may have refused the request
+            raise call_app.error
         return helper_node.answer(message, context, config)
     return client_node.answer(message, context, call_app, config)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from falkor_torch import files, wire
+from falkor_torch.aggregation import Spending
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.job import MAX_CLIENTS
 from falkor_torch.aggregation.roster import read_roster
@@ -28,11 +29,15 @@ _CLIENT_OPTIONS = (
     "falkor-max-weight",
     "falkor-fraction-bits",
     "falkor-bound",
+    "falkor-updates",
+    "falkor-epsilon",
+    "falkor-delta",
 )
 _DEFAULT_LIMITS = {
     "falkor-max-clients": 100,
     "falkor-max-weight": 10_000,
     "falkor-fraction-bits": Encoding().fraction_bits,
+    "falkor-updates": "models",
 }
 _HELPER_KEYS = {
     "falkor-key": _CLIENT_KEYS["falkor-key"],
@@ -54,6 +59,7 @@ class ClientConfig:
         self.own_config = {name.strip() for name in own_config} - {""}
         self.weight_key = str(config.get("falkor-weight-key", "num-examples"))
         self.limits = _limits(config)
+        self.spending = _spending(config, self.identity)
 
 
 class HelperConfig:
@@ -62,7 +68,8 @@ class HelperConfig:
     def __init__(self, config: Mapping[str, object]) -> None:
         _check_keys(config, _HELPER_KEYS, "helper")
         self.identity = _load(Identity, "falkor-key", config["falkor-key"])
-        self.roster = ClientSet.of(read_roster(_path(config["falkor-roster"])))
+        self.roster_path = _path(config["falkor-roster"])
+        self.roster = ClientSet.of(read_roster(self.roster_path))
         self.store = _path(config["falkor-store"])
         if not self.store.is_absolute():
             raise ArgumentError(
@@ -107,7 +114,20 @@ def _limits(config: Mapping[str, object]) -> Limits:
             "falkor-bound is for Encoding.compact, so it needs falkor-max-weight, and no "
             "falkor-fraction-bits"
         )
-    return Limits(encoding, _integer(settings, "falkor-max-clients", 2, MAX_CLIENTS), max_weight)
+    if (updates := settings["falkor-updates"]) not in ("models", "changes"):
+        raise ArgumentError('falkor-updates must be "models" or "changes"')
+    max_clients = _integer(settings, "falkor-max-clients", 2, MAX_CLIENTS)
+    return Limits(encoding, max_clients, max_weight, str(updates))
+
+
+def _spending(config: Mapping[str, object], identity: Identity) -> Spending | None:
+    keys = "falkor-epsilon", "falkor-delta"
+    if not any(key in config for key in keys):
+        return None
+    if not all(key in config for key in keys):
+        raise ArgumentError("a limit on privacy needs both falkor-epsilon and falkor-delta")
+    epsilon, delta = (_number(config, key) for key in keys)
+    return Spending.beside(_path(config["falkor-key"]), identity, epsilon, delta)
 
 
 def _integer(config: Mapping[str, object], key: str, low: int, high: int) -> int:

@@ -9,13 +9,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from typing_extensions import override
 
+from falkor_torch.aggregation import Privacy
 from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES
+from falkor_torch.aggregation.options import Updates
 from falkor_torch.encoding import Encoding, StateDict
 from falkor_torch.errors import (
     ArgumentError,
     IntegrityError,
     ProtocolError,
-    check_type,
     checked_integer,
 )
 from falkor_torch.flower import inner, metrics
@@ -23,6 +24,7 @@ from falkor_torch.flower.aggregator import Aggregator, OpenRound
 from falkor_torch.flower.arrays import for_numpy, narrowed, template_of, to_record
 from falkor_torch.flower.grid import ClientsOnly, Streaming
 from falkor_torch.flower.helpers import Helpers
+from falkor_torch.flower.job_terms import JobTerms
 from falkor_torch.flower.log import logger
 
 _BYTES_A_PULL = 2**26
@@ -48,6 +50,10 @@ class FalkorStrategy(Strategy):
         min_clients: The smallest cohort to unmask, 2 or more. A helper may demand more.
         helpers: How many SuperNodes serve as helpers.
         encoding: How numbers become ring words. Each client's `node_config` must name the same.
+        privacy: Clipping and noise, with a budget of `rounds`. There are then no metrics and no
+            evaluation on clients, and each client must have a `falkor-epsilon`.
+        updates: "models" if clients reply with trained models, from which the round's model is
+            taken off, or "changes" if nothing is to be. With `privacy` it must be given.
         buffers: Names of floats to average and not optimise, beside BatchNorm's statistics.
         mean_only: Vouches that a strategy's own `aggregate_*` methods and metrics functions need
             nothing but the mean and the total weight.
@@ -64,18 +70,19 @@ class FalkorStrategy(Strategy):
         min_clients: int,
         helpers: int = 1,
         encoding: Encoding = Encoding(),
+        privacy: Privacy | None = None,
+        updates: Updates | None = None,
         buffers: Collection[str] = (),
         mean_only: bool = False,
         helper_timeout: float = 300,
     ) -> None:
         inner.check_strategy(strategy, mean_only)
-        check_type("encoding", encoding, Encoding)
         if not (isinstance(helper_timeout, int | float) and helper_timeout > 0):
             raise ArgumentError(f"helper_timeout must be seconds above 0, not {helper_timeout!r}")
         self.strategy = strategy
         self.min_clients = checked_integer("min_clients", min_clients, 2, MAX_CLIENTS)
         self.helpers = checked_integer("helpers", helpers, 1, MAX_PARTIES - 1)
-        self._encoding = encoding
+        self._terms = JobTerms(self.min_clients, encoding, privacy, updates)
         self._buffers = frozenset([buffers] if isinstance(buffers, str) else buffers)
         self._helper_timeout = helper_timeout
         self._weight_key: str = getattr(strategy, "weighted_by_key", "num-examples")
@@ -83,14 +90,28 @@ class FalkorStrategy(Strategy):
         self._begin_run()
 
     @override
-    def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        *arguments: Any,
+        **options: Any,
+    ) -> Result:
         """Run `Strategy.start` as a new job, and add each reply to the sum as it arrives.
 
         Raises:
             ProtocolError: Every round failed.
         """
+        privacy = self._terms.privacy
+        if privacy and privacy.rounds and num_rounds > privacy.rounds:
+            raise ArgumentError(
+                f"num_rounds is {num_rounds:,}, but the privacy budget is for {privacy.rounds:,} "
+                "rounds; run fewer, or give Privacy more"
+            )
         self._begin_run()
-        result = super().start(Streaming(grid, self._replies_a_pull), *arguments, **options)
+        streaming = Streaming(grid, self._replies_a_pull)
+        result = super().start(streaming, initial_arrays, num_rounds, *arguments, **options)
         if self._last_failure and not self._has_opened:
             raise ProtocolError(f"every round of the run failed. The last: {self._last_failure}")
         return result
@@ -98,6 +119,8 @@ class FalkorStrategy(Strategy):
     @override
     def summary(self) -> None:
         logger.info("\t├──> Falkor: %d helpers, min_clients %d", self.helpers, self.min_clients)
+        if privacy := self._terms.privacy:
+            logger.info("\t├──> %s, so clients send no metrics and do not evaluate", privacy)
         self.strategy.summary()
 
     @override
@@ -140,7 +163,7 @@ class FalkorStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._pending = None
-        if server_round in self.failures:  # there is no new model to evaluate
+        if self._terms.privacy or server_round in self.failures:  # which left no new model
             return []
         try:
             sent = self.strategy.configure_evaluate(
@@ -170,8 +193,9 @@ class FalkorStrategy(Strategy):
         self.failures: dict[int, str] = {}
         self._last_failure, self._has_opened = "", False
         self._helpers = Helpers(self.helpers, self._helper_timeout)
-        self._training = Aggregator(self._helpers, self.min_clients, self._encoding)
-        self._evaluation = Aggregator(self._helpers, self.min_clients, Encoding())
+        self._training = Aggregator(self._helpers, self._terms, self._weight_key)
+        for_metrics = JobTerms(self.min_clients, Encoding())
+        self._evaluation = Aggregator(self._helpers, for_metrics, self._weight_key)
 
     def _clients(self, grid: Grid) -> Grid:
         self._helpers.find(grid)
@@ -193,7 +217,7 @@ class FalkorStrategy(Strategy):
         grid: Grid,
     ) -> list[Message]:
         if sent:
-            round_ = aggregator.open(number, template, sent, self._weight_key)
+            round_ = aggregator.open(grid, number, template, sent)
             self._pending = _Pending(round_, grid, sent[0], template)
         return sent
 

@@ -7,10 +7,22 @@ every app that does not list the mod.
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp, client_app
 from flwr.clientapp.typing import ClientAppCallable, Mod
+
+
+@dataclass
+class FailedApp:
+    """What the mod gets in place of a function, when the app has raised outside of the mod."""
+
+    error: Exception
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        """Fail as the function would have."""
+        raise self.error
 
 
 def cover_whole_apps(mod: Mod) -> None:
@@ -46,14 +58,10 @@ def _catch_outer_errors(mod: Mod) -> None:
         except Exception as error:
             if mod not in app._mods:
                 raise
-            return mod(message, context, functools.partial(_raise, error))
+            return mod(message, context, FailedApp(error))
 
     ClientApp.__call__ = catching  # type: ignore[method-assign, assignment]
 
 
 def _behind(mod: Mod, function: ClientAppCallable) -> ClientAppCallable:
     return lambda message, context: mod(message, context, function)
-
-
-def _raise(error: Exception, message: Message, context: Context) -> Message:
-    raise error

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import falkor_torch as ft
-from falkor_torch.flower import aggregator, metrics
+from falkor_torch.flower import job_terms, metrics
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, never, sending
 
@@ -37,11 +37,20 @@ def test_an_operator_may_agree_to_another_encoding(tmp_path):
     assert federation.train(encoding=ft.Encoding(30)) == vector(2**-30)
 
 
+def test_the_compact_bound_is_on_the_change_unless_the_operator_says_otherwise(tmp_path):
+    federation = sending(tmp_path, [vector(1001), vector(1002)])
+    federation.set_on_clients(bound=4, max_weight=1)
+    encoding = ft.Encoding.compact(bound=4, max_weight=1)
+    assert federation.train(vector(1000), encoding=encoding) == vector(1001.5)
+    federation.set_on_clients(updates="changes")
+    assert "falkor-updates is 'changes'" in federation.fail(vector(1000), encoding=encoding)
+
+
 def cheat(monkeypatch, layout=None, **terms):
     def job(honest_layout, servers, **honest):
         return ft.Job(layout or honest_layout, servers, **honest | terms)
 
-    monkeypatch.setattr(aggregator, "Job", job)
+    monkeypatch.setattr(job_terms, "Job", job)
 
 
 def test_a_job_with_less_room_is_refused_before_training(tmp_path, monkeypatch):

@@ -76,7 +76,7 @@ def test_a_client_refuses_servers_that_the_serverapp_chose(tmp_path):
 def test_a_mistake_on_a_node_is_told_only_to_its_operator(tmp_path, caplog):
     federation = Federation(tmp_path, never)
     federation.set_on_clients(key="/patients/north.key")
-    assert "the cause is in that node's own log" in federation.fail()
+    assert "see that node's own log" in federation.fail()
     assert "cannot read /patients/north.key" in caplog.text
     assert not any("north" in r.error.reason for _, r in federation.exchanges if r.has_error())
 
@@ -152,17 +152,6 @@ def test_each_client_chooses_the_metric_that_weights_it(tmp_path):
     assert federation.train(inner=inner) == vector(8)
 
 
-def test_a_helper_answers_one_cohort_a_round(tmp_path):
-    federation = Federation(tmp_path)
-    federation.train()
-    request = last_request(federation, federation.helpers[0])
-    first, again = (messages.vector(federation.answer(request), ft.Share) for _ in range(2))
-    assert first == again
-    cohort = ft.Cohort.from_bytes(request.content["falkor"]["cohort"])
-    request.content["falkor"]["cohort"] = ft.Cohort(cohort.round, cohort.members[32:]).to_bytes()
-    assert "already answered for another cohort" in federation.answer(request).error.reason
-
-
 def test_a_helper_keeps_its_own_floor(tmp_path):
     federation = sending(tmp_path, [vector(1), vector(1), vector(math.nan)])
     federation.config(federation.helpers[0])["falkor-min-clients"] = 3
@@ -194,6 +183,9 @@ def test_a_helper_keeps_its_own_roster(tmp_path, caplog):
         ("clients", {"falkor-bound": 8}, "needs falkor-max-weight"),
         ("clients", {"falkor-bound": "8", "falkor-max-weight": 5}, "must be a number"),
         ("clients", {"falkor-max-clients": 1}, "falkor-max-clients must be from 2"),
+        ("clients", {"falkor-updates": "deltas"}, "falkor-updates must be"),
+        ("clients", {"falkor-epsilon": 8}, "needs both falkor-epsilon and falkor-delta"),
+        ("clients", {"falkor-epsilon": 8, "falkor-delta": 2}, "delta must be"),
         ("helpers", {"falkor-store": None}, "helper's --node-config needs falkor-store"),
         ("helpers", {"falkor-store": "store.sqlite"}, "must be a full path"),
         ("helpers", {"falkor-store": "/no/folder/s"}, "there is no folder /no/folder"),

@@ -67,6 +67,8 @@ def test_a_strategy_that_needs_single_updates_is_refused(inner):
         ({"strategy": flower.FedAvg(train_metrics_aggr_fn=total_errors)}, "own train_metrics_aggr"),
         ({"strategy": flower.FedAdam(evaluate_metrics_aggr_fn=total_errors)}, "would be a mean"),
         ({"min_clients": 1}, "min_clients must be"),
+        ({"encoding": 24}, "encoding must be"),
+        ({"updates": "deltas"}, "updates must be"),
         ({"helpers": 0}, "helpers must be"),
         ({"helper_timeout": float("nan")}, "helper_timeout must be"),
     ],
@@ -95,7 +97,7 @@ def test_a_round_is_one_message_to_each_node_and_helpers_are_not_sampled(tmp_pat
     federation.train(rounds=3, inner=flower.FedAvg(fraction_train=0.5, fraction_evaluate=0))
     steps = [(m.content["falkor"]["step"], m.metadata.dst_node_id) for m, _ in federation.exchanges]
     later = [(step, node in federation.helpers) for step, node in steps if step != "introduction"]
-    assert later == ([("upload", False)] * 2 + [("share", True)] * 2) * 3
+    assert later == [("ticket", True)] * 2 + ([("upload", False)] * 2 + [("share", True)] * 2) * 3
     assert len(steps) == len(later) + 6
 
 
@@ -249,7 +251,7 @@ def test_a_flipped_bit_fails_the_round(tmp_path):
         if "cohort" in message.content.get("falkor", {}):
             share = messages.vector(reply, ft.Share)
             share.words[0] += 1
-            reply.content = messages.content_with(share, roster=reply.content["falkor"]["roster"])
+            reply.content = messages.content_with(share, roster=b"", ticket=b"")
         return reply
 
     assert "failed its check" in Federation(tmp_path, mods=[flipping, falkor_mod]).fail()
@@ -261,4 +263,6 @@ def test_the_code_in_the_docs_runs(tmp_path):
     federation = Federation(tmp_path)
     federation.app = names["app"]
     assert names["strategy"].start(federation, to_record(vector(4)), 1).arrays["w"].numpy() == 4
-    assert not names["strategy"].failures
+    assert names["strategy"].start(federation, to_record(vector(4)), 1).evaluate_metrics_clientapp
+    federation.set_on_clients(epsilon=8, delta=1e-5)
+    assert names["private"].start(federation, to_record(vector(4)), 1).arrays["w"].numpy() != 4

@@ -56,7 +56,7 @@ def test_an_error_in_the_lifespan_stays_on_its_node(tmp_path, caplog, at_the_end
 
     @federation.app.lifespan()
     def _(context):
-        is_sound = context.node_config.get("partition-id", 0) > 0  # a helper has no data either
+        is_sound = context.node_config.get("partition-id") != 0
         if is_sound or at_the_end:
             yield
         if not is_sound:
@@ -66,3 +66,14 @@ def test_an_error_in_the_lifespan_stays_on_its_node(tmp_path, caplog, at_the_end
     assert "Mr Smith" in caplog.text
     (reason,) = [reply.error.reason for _, reply in federation.exchanges if reply.has_error()]
     assert reason == "its update failed; the cause is in that node's own log"
+
+
+def test_a_helper_does_not_answer_what_an_earlier_mod_has_refused(tmp_path):
+    def veto(message, context, call_next):
+        if "cohort" in message.content["falkor"]:
+            raise PermissionError("not on Sundays")
+        return call_next(message, context)
+
+    failure = Federation(tmp_path, mods=[veto, falkor_mod]).fail()
+    assert "gave no share" in failure
+    assert "Sundays" not in failure

@@ -136,8 +136,9 @@ def _conversion_terms(delta: float) -> NDArray[np.float64]:
 
 
 def _sum_of_squares(tensor: Tensor, start: Tensor | None) -> float:
-    size = _NORM_BLOCK if tensor.is_cpu else max(tensor.numel(), 1)  # widened in the cache
-    blocks = tensor.detach().reshape(-1).split(size)
-    starts = () if start is None else start.reshape(-1).split(size)
-    changes = (change_of(*pair).reshape(-1) for pair in itertools.zip_longest(blocks, starts))
-    return sum(float(torch.dot(wide, wide)) for wide in changes)
+    if tensor.is_cpu and tensor.numel() > _NORM_BLOCK:  # so that it is widened in the cache
+        blocks = tensor.detach().reshape(-1).split(_NORM_BLOCK)
+        starts = () if start is None else start.reshape(-1).split(_NORM_BLOCK)
+        return sum(itertools.starmap(_sum_of_squares, itertools.zip_longest(blocks, starts)))
+    change = change_of(tensor, start).reshape(-1)
+    return float(torch.dot(change, change))

@@ -39,3 +39,15 @@ def test_parties_may_use_different_devices(server_device):
     assert federation.clients[0].mask(federation.job.round(0), on_gpu(updates[0])).words.is_cuda
     uploads = federation.uploads(0, [on_gpu(updates[0]), updates[1]])
     oracle.assert_is_mean(federation.open(federation.total(uploads)).mean, updates, [1, 1])
+
+
+@pytest.mark.parametrize("encoding", [ft.Encoding(), ft.Encoding.compact(bound=1, max_weight=1)])
+@pytest.mark.parametrize("model_device", ["cpu", "cuda"])
+def test_the_rounds_model_is_taken_off_on_the_gpu(encoding, model_device):
+    start = {"w": torch.randn(501) * 50, "h": torch.randn(3, 5).half(), "n": torch.tensor(1)}
+    ends = [{**start, "w": start["w"] + torch.rand(501), "n": torch.tensor(3)} for _ in range(2)]
+    federation = ft.LocalFederation(on_gpu(start), 2, min_clients=2, encoding=encoding)
+    model = {name: tensor.to(model_device) for name, tensor in start.items()}
+    mean = federation.aggregate(((i, on_gpu(ends[i]), 1) for i in range(2)), model=model).mean
+    expected = {**ends[0], "w": (ends[0]["w"] + ends[1]["w"]) / 2}
+    torch.testing.assert_close({name: tensor.cpu() for name, tensor in mean.items()}, expected)

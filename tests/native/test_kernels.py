@@ -180,7 +180,7 @@ def test_mask_update_takes_each_tensor_from_its_start(kernels, rng, seed):
 
     starts, ends, streams = model(), model(), random_streams(rng, 2)
     changes = [wide(start) - wide(end) for start, end in zip(starts, ends, strict=True)]
-    words, refused = mask_update(kernels, streams, ends, 3, in_place=[3], seed=seed, starts=starts)
+    words, refused = mask_update(kernels, streams, ends, 3, in_place=[4], seed=seed, starts=starts)
     assert not refused.any()
     plain = oracle.encode_in_pairs(changes, 3, 24, seed) if seed else oracle.encode(changes, 3)
     np.testing.assert_array_equal(words, plain + oracle.mask_sum(*streams, len(words)))

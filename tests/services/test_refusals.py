@@ -43,7 +43,7 @@ def test_bad_uploads_are_refused_before_their_words_are_sent(deploy):
         (me, path + "0", len(data), b"", {}, 400, "nonce"),
         (me, path, 2**50, b"", {}, 413, "the limit here is"),
         (me, path, len(data) - 1, b"", {}, 400, f"has {len(data):,} bytes"),
-        (me, path, len(data), bytes(200), {}, 400, "does not start with FLKR"),
+        (me, path, len(data), bytes(400), {}, 400, "does not start with FLKR"),
         (me, path, len(data), upload_of(cluster, 0, 4).to_bytes()[:400], {}, 400, "for round 4"),
         (me, path, len(data), other_model.to_bytes()[:400], {}, 400, "another model"),
         (me, path, len(data), other_client.to_bytes()[:400], {}, 400, "not the request's"),

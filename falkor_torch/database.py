@@ -100,7 +100,7 @@ class Database:
         except UnicodeDecodeError:  # of SQLite's own complaint, which quotes the damage
             raise self._damaged() from None
         except (sqlite3.Error, OSError) as error:
-            if "decode" in str(error):  # it would quote the column, which may be a secret
+            if str(error).startswith("Could not decode"):  # and quotes what may be a secret
                 raise self._damaged() from None
             raise StoreError(
                 f"cannot use the store {self._path or 'in memory'}: {error}. Check the path, its "

@@ -24,7 +24,7 @@ def rng():
 @pytest.fixture(scope="session", autouse=True)
 def folders_of_the_session(tmp_path_factory):
     """Keep tickets and revocations out of the user's own folders, in child processes too."""
-    for name in ("XDG_RUNTIME_DIR", "XDG_STATE_HOME"):
+    for name in ("FALKOR_RUNTIME_DIR", "XDG_STATE_HOME"):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
 
 
@@ -33,7 +33,7 @@ def reboot(tmp_path_factory, monkeypatch):
     """Give servers that are made from now on an empty runtime folder, and again at each call."""
 
     def reboot():
-        monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))
+        monkeypatch.setenv("FALKOR_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))
 
     reboot()
     return reboot

@@ -125,6 +125,13 @@ def test_version_1_revocations_move_to_the_roster(tmp_path):
         )
 
 
+def test_pickles_of_version_1():
+    key, federation = pickle.loads((V1 / "noisy/objects.pickle").read_bytes())
+    assert (key, key.signed) == (load(ft.Identity, "server-0").public, False)
+    assert federation.aggregate((i, {"w": torch.ones(2)}, 1) for i in range(2)).clients == 2
+    assert federation.epsilon(1e-5) == federation.job.privacy.epsilon(2, 1e-5)
+
+
 def test_version_1_of_a_generator_draws_what_it_drew():
     expected = json.loads((V1 / "generator-draws.json").read_text())
     pickled = pickle.loads((V1 / "generator.pickle").read_bytes())

@@ -39,7 +39,7 @@ class Deployment:
         self.environment = os.environ | {
             "PATH": f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}",
             "FLWR_HOME": str(folder),
-            "XDG_RUNTIME_DIR": str(folder),  # for the helpers' tickets
+            "FALKOR_RUNTIME_DIR": str(folder),  # for the helpers' tickets
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
             "NO_PROXY": HOST,

@@ -79,7 +79,7 @@ class Answers:
             if recorded is None:
                 self._check_may_answer(round_.number)
                 if round_.tickets or round_.kind == VERSION_1:
-                    self._spend_ticket(round_, answer.request)
+                    self._spend_ticket(round_, answer.request + answer.sampler.to_bytes(8))
                 else:
                     self._claim_in_memory(round_.number, answer.request)
                 recorded = self._store.record(round_.number, answer)
@@ -93,7 +93,8 @@ class Answers:
         """Return how many rounds were answered, or None if the store may have forgotten some."""
         with self._slot.locked():
             answered = self._count()
-        return answered if self._store.is_whole() else None
+            may_be_lost = answered == 0 and self._slot.state is None and self._identity.lasting
+        return answered if self._store.is_whole() and not may_be_lost else None
 
     def _spend_ticket(self, round_: RoundId, request: bytes) -> None:
         state, number = self._slot.state, round_.number
@@ -137,7 +138,8 @@ class Answers:
             self._job.privacy.check_budget(self._count())
 
     def _count(self) -> int:
-        return self._store.count_answers(self._slot.state.answered if self._slot.state else 0)
+        states = self._slot.state, self._shared.slot.state
+        return self._store.count_answers(max(state.answered if state else 0 for state in states))
 
 
 def _answered(number: int) -> ProtocolError:

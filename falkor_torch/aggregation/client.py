@@ -54,8 +54,7 @@ class Client:
             spending.check_job(job)
         has_budget = job.privacy is not None and job.privacy.rounds is not None
         self._spending = spending or (Spending(None) if has_budget else None)
-        # Servers that answer a round without tickets cannot forget, and count only what they open.
-        self._always_spends = spending is not None
+        self._has_fitted = False
         joined = b"".join(shared_secret(self.identity, job.digest, s) for s in job.servers)
         self._secrets = torch.frombuffer(bytearray(joined), dtype=torch.uint8).view(
             -1, SECRET_BYTES
@@ -70,18 +69,18 @@ class Client:
         """Return a message for each of the job's servers, in order."""
         return [Enrolment.create(self.identity, self.job.digest, s) for s in self.job.servers]
 
-    def mask(self, round_: Round, update: StateDict | None, weight: int = 1) -> Upload:
+    def mask(self, round_: Round, update: StateDict, weight: int = 1) -> Upload:
         """Encode and mask an update, on its GPU if it is on one.
 
         Every call draws new masks. To retry a failed send, send the same upload again.
 
-        With `privacy`, a round that has tickets counts against this client's budget. An update
-        that is refused there is logged and replaced by zeros, as dropping out would tell on it.
+        With `privacy`, each round counts against this client's budget. In one with tickets, an
+        update that is refused is logged and replaced by zeros, as dropping out would tell on the
+        data. Only wrong keys, shapes or dtypes in this client's first update still raise.
 
         Args:
             round_: From `job.round(...)`.
-            update: Tensors with the job's keys, shapes and dtypes, in any order. None stands for
-                a weight of 0.
+            update: Tensors with the job's keys, shapes and dtypes, in any order.
             weight: Its weight in the mean, usually the number of examples. It is masked too. With
                 0 the client abstains. With `privacy`, every client counts once, and 0 sends zeros.
 
@@ -92,8 +91,10 @@ class Client:
         check_type("round_", round_, Round)
         round_.id.check_job(self.job.digest, "the round")
         starts = round_.checked_starts()
-        if self._spending is not None and (round_.id.tickets or self._always_spends):
-            self._spending.add(round_)
+        if self.job.privacy is not None and not self._has_fitted and weight != 0:
+            self.job.layout.arrange(update)  # a mistake in the program, and not in its data
+            self._has_fitted = True
+        self._spend(round_)
         nonce = secrets.token_bytes(NONCE_BYTES)
         masks = mask_keys(self._secrets, round_.id, np.frombuffer(nonce, np.uint8))
         try:
@@ -105,11 +106,17 @@ class Client:
             words = self._words_of_nothing(masks)
         return Upload(round_.id, self.id, nonce, words)
 
+    def _spend(self, round_: Round) -> None:
+        if self._spending is not None:
+            self._spending.add(round_)
+
     def _words_of(
-        self, update: StateDict | None, weight: int, starts: Sequence[Tensor], masks: _Masks
+        self, update: StateDict, weight: int, starts: Sequence[Tensor], masks: _Masks
     ) -> Tensor:
         job, factor = self.job, 1.0
-        if update is None or checked_integer("weight", weight, 0, 2**63, EncodingError) == 0:
+        if job.privacy is None:
+            weight = checked_integer("weight", weight, 0, 2**63, EncodingError)
+        if weight == 0:
             return self._words_of_nothing(masks)
         if job.privacy is not None:
             weight, factor = 1, job.privacy.clipping_factor(job.layout.arrange(update), starts)

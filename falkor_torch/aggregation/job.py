@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Self
+from typing import NoReturn, Self
 
 from typing_extensions import override
 
@@ -245,6 +245,12 @@ class Job(wire.Message):
 
     def __reduce__(self) -> tuple[Callable[[bytes], Self], tuple[bytes]]:
         return self.from_bytes, (self._bytes,)
+
+    def __setstate__(self, state: object) -> NoReturn:
+        raise ArgumentError(
+            "this job was pickled by falkor_torch 0.1.0, without the bytes that its digest covers; "
+            "load it there, and save its to_bytes()"
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self.digest == other.digest

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from typing_extensions import override
+
 from falkor_torch import ops
 from falkor_torch.aggregation.client import Client
 from falkor_torch.aggregation.funnel import Funnel
@@ -14,12 +16,19 @@ from falkor_torch.aggregation.options import Updates
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.release import deal
 from falkor_torch.aggregation.result import Result, reconstruct
+from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.server import Server
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import Encoding, Layout, StateDict
 from falkor_torch.errors import ArgumentError, EncodingError, check_type, checked_integer
 from falkor_torch.mpc import Release
 from falkor_torch.parties import Program, run_together
+
+
+class _LocalClient(Client):
+    @override
+    def _spend(self, round_: Round) -> None:
+        """The federation counts the rounds, as it knows which of them were opened."""
 
 
 class LocalFederation:
@@ -110,7 +119,7 @@ class LocalFederation:
                 if on_error is None:
                     raise EncodingError(f"client {index}: {error}") from None
                 on_error(index, error)
-                funnel.add(self._enrolled(index).mask(round_, None))
+                funnel.add(self._enrolled(index).mask(round_, {}, weight=0))
         total = funnel.close()
         if self.job.works_on_shares:
             programs: list[Program[Any]] = [server.release(total) for server in self._servers]
@@ -147,11 +156,12 @@ class LocalFederation:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._server_count, self._new_job, self.device, self._rounds_opened = state
+        self._new_job.keywords.setdefault("updates", "changes")  # as a pickle with none meant
         self._start_job()
 
     def _enrolled(self, index: int) -> Client:
         if index not in self._clients:
-            client = Client(self.job)
+            client = _LocalClient(self.job)
             for server, enrolment in zip(self._servers, client.enrolments(), strict=True):
                 server.enrol(enrolment)
             self._clients[index] = client

@@ -26,8 +26,8 @@ from falkor_torch.ops import wide
 from falkor_torch.parties import Program
 
 STATE_IS_LOST = (
-    "the servers hold the optimiser's state of different rounds, as when a store is lost or "
-    "restored from a backup; put the newest store back, or start a new job"
+    "the servers hold the optimiser's state of different rounds, or have lost the latest, as when "
+    "a store is lost or restored from a backup; put the newest store back, or start a new job"
 )
 _CHECKSUMS = 2
 

@@ -1,10 +1,14 @@
 """The files in which a server's operator lists the clients that it may enrol, and may not."""
 
+import contextlib
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+
+from typing_extensions import override
 
 from falkor_torch import files
 from falkor_torch.aggregation.client_set import ClientSet
@@ -13,7 +17,7 @@ from falkor_torch.errors import ArgumentError, StoreError
 
 _DIGITS = 2 * FINGERPRINT_BYTES
 _ID = re.compile(f"[0-9a-fA-F]{{{_DIGITS}}}")
-_REVOKED_HEADING = "# falkor_torch revocations, format version 1. Keep this file with the roster.\n"
+_REVOKED_HEADING = b"# falkor_torch revocations, format version 1. Keep this with the roster.\n"
 
 
 class RosterError(ArgumentError):
@@ -25,7 +29,7 @@ class RosterFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._read = functools.lru_cache(1)(lambda version: ClientSet.of(read_roster(path)))
+        self._read = functools.lru_cache(1)(lambda version: self._parse())
 
     def __call__(self) -> ClientSet:
         """Return the ids."""
@@ -35,10 +39,14 @@ class RosterFile:
             raise RosterError(f"cannot read the roster {self.path}: {error.strerror}") from None
         return self._read((facts.st_ino, facts.st_ctime_ns, facts.st_size))
 
+    def _parse(self) -> ClientSet:
+        return ClientSet.of(read_roster(self.path))
+
 
 class RevocationFile(RosterFile):
     """A job's revoked clients, in the form of a roster. It outlives the server's store."""
 
+    @override
     def __call__(self) -> ClientSet:
         """Return the ids. There is no file until the first revocation."""
         return super().__call__() if os.path.lexists(self.path) else ClientSet()
@@ -48,14 +56,29 @@ class RevocationFile(RosterFile):
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with files.locked(self.path.parent):
-                lines = (f"{client.hex()}\n" for client in sorted({*self(), *clients}))
-                text = _REVOKED_HEADING + "".join(lines)
-                files.write_whole(self.path, [text.encode()], mode=0o644, replace=True)
+                text = _revocations_text({*self(), *clients})
+                files.write_whole(self.path, [text], mode=0o644, replace=True)
         except OSError as error:
             raise StoreError(
                 f"cannot keep revocations in {self.path}: {error.strerror}; make that folder "
                 "writable, or take the revoked clients off the roster"
             ) from None
+
+    @override
+    def _parse(self) -> ClientSet:
+        with contextlib.suppress(RosterError, OSError):
+            clients = super()._parse()
+            if self.path.read_bytes().split() == _revocations_text(clients).split():
+                return clients
+        raise StoreError(
+            f"{self.path} is damaged or unreadable. Restore it, or delete it if the server's store "
+            "is intact, which has the same revocations."
+        )
+
+
+def _revocations_text(clients: Iterable[bytes]) -> bytes:
+    lines = "".join(f"{client.hex()}\n" for client in sorted(clients)).encode()
+    return _REVOKED_HEADING + lines + f"# SHA-256 {hashlib.sha256(lines).hexdigest()}\n".encode()
 
 
 def parse_id(text: str) -> bytes:

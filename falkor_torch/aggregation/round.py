@@ -95,9 +95,19 @@ def starts_of(job: Job, model: StateDict) -> tuple[Tensor, ...]:
         elif dtype.is_floating_point or dtype.is_complex or job.works_on_shares:
             row_major = torch.contiguous_format
             starts.append(start.detach().to(dtype, copy=True, memory_format=row_major))
+            if not job.needs_model:  # an infinity, as in a fresh observer, would spoil any update
+                _zero_non_finite(starts[-1])
         else:  # a mean of integers is exact as it is
             starts.append(nothing)
     return tuple(starts)
+
+
+def _zero_non_finite(tensor: Tensor) -> None:
+    numbers = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    if numbers.itemsize > 1:
+        numbers.nan_to_num_(0, 0, 0)
+    else:
+        numbers.copy_(numbers.float().nan_to_num_(0, 0, 0))
 
 
 def ticket_values(

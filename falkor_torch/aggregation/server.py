@@ -174,13 +174,13 @@ class Server:
                 program raises it too, if there is no step or the servers disagree.
             IntegrityError: From the program, if the sum fails its check.
         """
-        has_state = release.release_of(self.job).HAS_STATE
+        release.release_of(self.job)
         check_type("total", total, MaskedSum)
         cohort, masked = total.cohort, total.checked_words(self.job.words).cpu()
         digest = hashlib.sha256(b"falkor/v1/total" + cohort.digest)
         digest.update(masked.numpy().data)
-        if has_state and self._answers.count() is None and self._store.lost_answers():
-            raise ProtocolError(release.STATE_IS_LOST)  # even if all servers have lost the same
+        if self._answers.count() is None and self._store.lost_answers():
+            self.check_has_stepped(0)  # which the others cannot tell, if they have lost theirs too
         own_words = self._accept(cohort, digest.digest())
 
         def share_of_sum() -> Tensor:
@@ -190,6 +190,12 @@ class Server:
         return release.serve(
             self.job, self.index, cohort, digest.digest(), self._store.new_attempt, share_of_sum
         )
+
+    def check_has_stepped(self, number: int) -> None:
+        """Raise `ProtocolError` if an optimiser's state here is from before a round's step."""
+        has_state = self.job.release is not None and self.job.release.HAS_STATE
+        if has_state and self._store.last_step() < number:
+            raise ProtocolError(release.STATE_IS_LOST)
 
     def epsilon(self, delta: float) -> float:
         """Return the ε spent on the rounds that this server has answered: without noise, ∞.

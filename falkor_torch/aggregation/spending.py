@@ -71,6 +71,8 @@ class Spending:
     ) -> None:
         if (epsilon is None) != (delta is None):
             raise ArgumentError("a limit on privacy needs both an epsilon and a delta")
+        if not isinstance(path, str | os.PathLike | None):
+            raise ArgumentError("a client's spending is kept in a file; give its path")
         self._limit = None if epsilon is None or delta is None else largest_rho(epsilon, delta)
         self._path = None if path is None else Path(path).expanduser().resolve()
         self._spent = SpentRounds()
@@ -146,7 +148,7 @@ class Spending:
         except OSError as error:
             raise StoreError(
                 f"cannot keep this client's spent privacy in {self._path}: {error.strerror}; "
-                "make that folder writable"
+                "make that folder writable, or name another file with spending="
             ) from None
 
     def _read(self, path: Path) -> None:

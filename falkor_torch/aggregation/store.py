@@ -124,6 +124,10 @@ class Store:
         """Tell whether nothing suggests that answers were forgotten."""
         return not self._select("1 FROM losses")
 
+    def last_step(self) -> int:
+        """Return the round of the last step that was finished here, or -1."""
+        return int(max(self._select("finished_round FROM steps"), default=-1))
+
     def new_attempt(self) -> Attempt:
         """Start a release, and stop any that is under way."""
         return Attempt(self._database, self._owner)

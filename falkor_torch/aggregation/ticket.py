@@ -6,6 +6,7 @@ from typing import Self
 from typing_extensions import override
 
 from falkor_torch import wire
+from falkor_torch.errors import check_type
 
 TICKET_BYTES = 16
 
@@ -24,6 +25,15 @@ class Ticket(wire.Message):
     number: int
     server: int
     value: bytes
+
+    def __post_init__(self) -> None:
+        for name, kind in (
+            ("job_digest", bytes),
+            ("number", int),
+            ("server", int),
+            ("value", bytes),
+        ):
+            check_type(f"a ticket's {name}", getattr(self, name), kind)
 
     @override
     def write(self, writer: wire.Writer) -> None:

@@ -21,7 +21,7 @@ class SlotState(wire.Message):
 
     Attributes:
         ticket: None stands for no ticket, and an empty one for leave to finish a version 1 round.
-        spent_on: The digest of the request that the ticket was spent on, if it was.
+        spent_on: The request and the sampler of noise that the ticket was spent on, if it was.
         answered: How many rounds the server has answered, by which a store that has forgotten
             some is noticed.
     """
@@ -78,7 +78,7 @@ class RuntimeTicketSlot(TicketSlot):
     def __init__(self, job_digest: bytes, server: bytes) -> None:
         super().__init__()
         name = f"falkor_torch-{os.geteuid()}"
-        self._folder = Path(os.environ.get("XDG_RUNTIME_DIR") or "/dev/shm", name).absolute()
+        self._folder = Path(os.environ.get("FALKOR_RUNTIME_DIR") or "/dev/shm", name).absolute()
         self._path = self._folder / f"{job_digest.hex()}-{server.hex()}"
 
     @override
@@ -114,6 +114,6 @@ class RuntimeTicketSlot(TicketSlot):
             yield
         except OSError as error:
             raise StoreError(
-                f"cannot keep tickets in {self._folder}: {error.strerror}. Set XDG_RUNTIME_DIR to "
-                "a folder of this user's that is in no backup, such as one under /run."
+                f"cannot keep tickets in {self._folder}: {error.strerror}. Set FALKOR_RUNTIME_DIR "
+                "to a folder of this user's that is in no backup, such as one under /run."
             ) from None

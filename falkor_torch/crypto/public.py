@@ -127,6 +127,9 @@ class PublicIdentity(wire.Message):
     def _keys(self) -> tuple[bytes, bytes, bytes]:
         return self.signing_key, self.mlkem_key, self.x25519_key
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"signature": None, **state})  # a pickle of version 1 has none
+
     def __repr__(self) -> str:
         return f"PublicIdentity({self.label})"
 

@@ -125,7 +125,7 @@ class Encoding:
             list(mean.values()),
             self.scale_bits(max_clients),
             compact=self.lanes is not None,
-            starts=starts,
+            starts=[start.cpu() for start in starts],
         )
         if not opened.intact or opened.clients != clients or opened.weight < 0:
             raise IntegrityError(

@@ -97,7 +97,7 @@ def _plain_upload(
         reply = run_app()
         figures, weight = replies.metrics_of(reply, config.weight_key)
         if weight == 0:
-            return client.mask(round_, None)
+            return client.mask(round_, {}, weight=0)
         update = replies.update_of(reply, client.job.layout)
         limits.check_values(update, weight)
         limits.check_values(model, weight)
@@ -121,4 +121,4 @@ def _private_upload(
         return client.mask(round_, replies.update_of(run_app(), client.job.layout))
     except Exception as error:
         logger.exception("Falkor: sending zeros to round %d: %s", round_.number, error)
-        return client.mask(round_, None)
+        return client.mask(round_, {}, weight=0)

@@ -153,12 +153,12 @@ class RemoteClient(Visitor):
             else:
                 self.submit(round_, update, weight)
 
-    def submit(self, round_: OpenRound, update: StateDict | None, weight: int = 1) -> bool:
+    def submit(self, round_: OpenRound, update: StateDict, weight: int = 1) -> bool:
         """Mask an update once, and send those bytes until the funnel has them on its disk.
 
         Without privacy, a `weight` of 0 abstains: nothing of the update is sent, and the round
-        neither counts this client nor waits for it. Under privacy, an update that does not fit the
-        job is logged, and zeros are sent in its place.
+        neither counts this client nor waits for it. Under privacy, an update that is refused is
+        logged, and zeros are sent in its place, as `Client.mask` does.
 
         Returns:
             True if it has. False, with the reason in the log, if the round closed or filled first,
@@ -186,7 +186,7 @@ class RemoteClient(Visitor):
         if round_ := self._owed:
             self._owed = None
             log.warning("falkor_torch: sending zeros, as round %d has had no update", round_.number)
-            self.submit(round_, None)
+            self.submit(round_, {}, weight=0)
 
     async def _join(self, caller: Caller) -> None:
         for enrolment in self._client.enrolments():

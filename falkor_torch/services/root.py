@@ -51,7 +51,9 @@ class Root:
             if number <= latest:
                 raise ProtocolError(f"round {latest} has been opened; use a higher number")
             await self._let_children_report()
-            tickets, clients = await self.servers.open_round(number)
+            tickets, clients = await self.servers.open_round(
+                number, station.ledger.published.number
+            )
             clients = clients if sample is None else clients & sample
             if len(clients) < job.min_clients:
                 raise ProtocolError(

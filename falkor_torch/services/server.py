@@ -104,6 +104,8 @@ class _Routes:
     async def _open_round(self, call: Call) -> list[Buffer]:
         """Reply with the round's ticket, and then the ids of its clients."""
         round_ = self._server.job.round(number_in(call, "number"))
+        if (published := number_in(call, "published", NO_ROUND)) != NO_ROUND:
+            await asyncio.to_thread(self._server.check_has_stepped, published)
         ticket = await asyncio.to_thread(self._server.ticket, round_.number)
         clients = await asyncio.to_thread(self._server.open_round, round_)
         self._opened = round_.number

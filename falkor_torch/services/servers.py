@@ -46,11 +46,15 @@ class Servers:
             lists = await self._list_clients()
         return functools.reduce(operator.and_, lists)
 
-    async def open_round(self, number: int) -> tuple[tuple[bytes, ...], ClientSet]:
-        """Return a round's tickets, and the clients that every server promises to count in it."""
-        tickets, lists = await self._open_round(number)
+    async def open_round(self, number: int, published: int) -> tuple[tuple[bytes, ...], ClientSet]:
+        """Return a round's tickets, and the clients that every server promises to count in it.
+
+        `published` is the last round with a result, whose step an optimiser's servers must have.
+        """
+        path = f"/rounds/{number}?published={published}"
+        tickets, lists = await self._open_round(path)
         if await self._enrol_again(lists):
-            tickets, lists = await self._open_round(number)
+            tickets, lists = await self._open_round(path)
         return tickets, functools.reduce(operator.and_, lists)
 
     async def shares(self, total: MaskedSum) -> list[Share]:
@@ -77,8 +81,8 @@ class Servers:
         replies = await self._ask_all("GET", "/clients", limit=sizes.CLIENTS)
         return [ClientSet(bytes(each)) for each in replies]
 
-    async def _open_round(self, number: int) -> tuple[tuple[bytes, ...], list[ClientSet]]:
-        replies = await self._ask_all("PUT", f"/rounds/{number}", limit=sizes.CLIENTS)
+    async def _open_round(self, path: str) -> tuple[tuple[bytes, ...], list[ClientSet]]:
+        replies = await self._ask_all("PUT", path, limit=sizes.CLIENTS)
         if any(len(each) < TICKET_BYTES for each in replies):
             raise ProtocolError("a server gave no ticket; upgrade its falkor_torch")
         tickets = tuple(bytes(each[:TICKET_BYTES]) for each in replies)

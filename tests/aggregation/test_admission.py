@@ -113,6 +113,27 @@ def test_a_revocation_outlives_the_store(federation, tmp_path, has_roster):
         server.enrol(revoked.enrolments()[0])
 
 
+@pytest.mark.parametrize("kept", [slice(0), slice(-76), slice(1, None)], ids=str)
+def test_a_damaged_file_of_revocations_is_refused_and_the_store_rewrites_it(
+    federation, tmp_path, kept
+):
+    roster, identity = tmp_path / "roster", federation.identities[0]
+    roster.write_text(federation.clients[0].id.hex())
+
+    def start():
+        return ft.Server(federation.job, identity, store=tmp_path / "store", roster=roster)
+
+    start().revoke(federation.clients[0].id)
+    (file,) = tmp_path.glob("roster.revoked-*")
+    whole = file.read_bytes()
+    file.write_bytes(whole[kept])
+    with pytest.raises(ft.StoreError, match="damaged"):
+        start()
+    file.unlink()
+    start()
+    assert file.read_bytes() == whole
+
+
 def test_a_revocation_holds_for_a_store_from_before_it(federation, tmp_path):
     backup = (tmp_path / "store").read_bytes()
     federation.servers[0].revoke(federation.clients[0].id)

@@ -53,7 +53,11 @@ def test_a_local_federation_and_its_copies_stop_at_the_budget():
 
 def test_a_server_stops_at_the_budget_and_still_repeats_itself():
     federation = Federation(vector(1), 2, privacy=TWO_ROUNDS)
-    first, second, third = (federation.total(federation.uploads(n)).cohort for n in (5, 9, 0))
+    cohorts = []
+    for number in (5, 9, 0):
+        federation.clients = [ft.Client(federation.job, c.identity) for c in federation.clients]
+        cohorts.append(federation.total(federation.uploads(number)).cohort)
+    first, second, third = cohorts
     shares = [federation.servers[0].share(cohort) for cohort in (first, second)]
     with pytest.raises(ft.BudgetError):
         federation.servers[0].share(third)
@@ -128,23 +132,39 @@ def test_a_damaged_account_stops_the_client(tmp_path, damage):
 
 @pytest.mark.parametrize(
     ("update", "weight"),
-    [
-        (vector(math.nan, 1), 1),
-        (vector(math.inf, 1), 0),
-        ({}, 1),
-        (vector(1, 1), math.nan),
-        (None, 1),
-    ],
+    [(vector(math.nan, 1), 1), (vector(math.inf, 1), 0), ({}, 1), (None, 600.0)],
     ids=str,
 )
 def test_with_tickets_a_refused_update_is_sent_as_zeros(update, weight, caplog):
     federation = federation_with(ft.Privacy(clip_norm=1, noise_multiplier=1e-9))
-    uploads = federation.uploads(0, [update, federation.template], [weight, 1])
+    federation.uploads(0)
+    uploads = federation.uploads(0, [update, federation.template], [weight, 0.5])
     assert len({len(upload.to_bytes()) for upload in uploads}) == 1
     result = federation.open(federation.total(uploads))
     assert (result.clients, result.weight) == (2, 2)
     torch.testing.assert_close(result.mean["w"], torch.tensor([0.25, 0.25]))
-    assert ("sending zeros" in caplog.text) == (update is not None and weight != 0)
+    assert ("sending zeros" in caplog.text) == (weight != 0)
+
+
+@pytest.mark.parametrize("privacy", [None, TWO_ROUNDS], ids=str)
+@pytest.mark.parametrize("update", [None, {"module.w": torch.ones(2)}], ids=str)
+def test_a_mistake_in_the_program_raises_and_spends_nothing(update, privacy):
+    federation, spending = federation_with(privacy), Spending(None)
+    with pytest.raises(ft.EncodingError):
+        ft.Client(federation.job, spending=spending).mask(federation.round(0), update, 600)
+    assert spending.rho == 0
+
+
+def test_saving_an_identity_gives_no_new_budget(tmp_path):
+    federation = Federation(vector(1), 2, privacy=TWO_ROUNDS)
+    for number in range(2):
+        federation.open(federation.total(federation.uploads(number)))
+    with pytest.raises(ft.BudgetError):
+        federation.uploads(2)
+    federation.stores = [tmp_path / "store"] * 2
+    federation.restart()
+    with pytest.raises(ft.BudgetError):
+        federation.servers[0].ticket(2)
 
 
 def test_a_local_client_that_is_refused_sends_zeros_too():

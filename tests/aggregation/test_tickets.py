@@ -137,7 +137,7 @@ def test_servers_with_no_store_take_tickets_too():
 
 def test_a_runtime_folder_that_others_can_change_is_refused(federation):
     federation.servers[0].ticket(0)
-    os.chmod(f"{os.environ['XDG_RUNTIME_DIR']}/falkor_torch-{os.geteuid()}", 0o777)
+    os.chmod(f"{os.environ['FALKOR_RUNTIME_DIR']}/falkor_torch-{os.geteuid()}", 0o777)
     with pytest.raises(ft.StoreError, match="only this user"):
         federation.servers[0].ticket(0)
 
@@ -181,6 +181,9 @@ def test_noise_of_another_sampler_is_never_drawn_for_an_old_answer(tmp_path, mon
     monkeypatch.setattr(servers, "SAMPLER_VERSION", servers.SAMPLER_VERSION + 1)
     with pytest.raises(ft.ProtocolError, match="cannot draw again"):
         federation.servers[0].share(cohort)
+    put_in_place_of_the_store(federation, None)
+    with pytest.raises(ft.ProtocolError, match="already answered"):
+        federation.servers[0].share(cohort)
     assert run(federation, 1).clients == 4
 
 
@@ -200,6 +203,8 @@ def test_epsilon_raises_after_a_loss(tmp_path, reboot, reboots):
     if reboots:
         reboot()
     put_in_place_of_the_store(federation, None)
+    with pytest.raises(ft.StoreError, match="too few"):
+        federation.servers[0].epsilon(1e-5)
     run(federation, 1)
     reboot()
     federation.restart()

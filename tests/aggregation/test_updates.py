@@ -76,6 +76,23 @@ def test_what_nobody_trained_comes_back_bit_for_bit():
     assert torch.equal(aggregate([state] * 2, model=state).mean["w"], state["w"])
 
 
+@pytest.mark.parametrize("encoding", [ft.Encoding(), ft.Encoding.compact(bound=8, max_weight=999)])
+def test_rounding_neither_fills_a_zero_nor_turns_a_variance_negative(encoding):
+    tiny = torch.logspace(-12, -3, 1000)
+    start = {"pruned": torch.rand(1000) + 0.01, "dead": tiny, "faint": torch.rand(1000)}
+    end = {"pruned": torch.zeros(1000), "dead": torch.zeros(1000), "faint": tiny}
+    mean = aggregate([end] * 3, [997, 3, 500], model=start, encoding=encoding).mean
+    assert not mean["pruned"].any()
+    assert min(mean["dead"].min(), mean["faint"].min()) >= 0
+    torch.testing.assert_close(dict(mean), end, rtol=0, atol=2 * 2 ** -encoding.scale_bits(3) / 500)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e5m2, torch.complex64], ids=str)
+def test_a_plain_job_takes_nothing_off_where_the_model_is_not_finite(dtype):
+    start, end = vector(torch.inf, torch.nan, 1, dtype=dtype), vector(2, 3, 4, dtype=dtype)
+    assert aggregate([end] * 2, model=start).mean["w"].cfloat().tolist() == [2, 3, 4]
+
+
 def test_a_plain_job_takes_off_only_what_the_model_has():
     ends = [vector(1, 2) | {"b": torch.ones(2)}, vector(3, 4) | {"b": torch.zeros(2)}]
     mean = aggregate(ends, model=vector(9, 9) | {"b": torch.ones(5), "c": torch.ones(1)}).mean

@@ -7,6 +7,7 @@ import time
 import torch
 
 import falkor_torch as ft
+from falkor_torch.aggregation.ticket_slot import RuntimeTicketSlot
 from falkor_torch.network import trust
 from falkor_torch.network.remote import Remote
 from falkor_torch.services.notices import Plan
@@ -56,6 +57,11 @@ def leave_room(cluster, name, size=resource.RLIM_INFINITY):
     """Let a service write no file past `size`, as on a full disk."""
     limits = (size, resource.RLIM_INFINITY)
     resource.prlimit(cluster.processes[name].pid, resource.RLIMIT_FSIZE, limits)
+
+
+def lose_ticket(cluster, name):
+    """As a reboot of a server's machine would."""
+    RuntimeTicketSlot(cluster.job.digest, cluster.identities[name].id)._path.unlink()
 
 
 def flip(path, at):

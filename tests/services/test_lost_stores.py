@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import falkor_torch as ft
-from falkor_torch.aggregation.ticket_slot import RuntimeTicketSlot
 from tests.services.parties import (
     MODEL,
     ask,
     assert_mean_of,
     eventually,
     flip,
+    lose_ticket,
     take_part,
     upload_of,
 )
@@ -75,11 +75,10 @@ def test_waiting_clients_enrol_again_when_the_root_has_lost_its_store_too(deploy
             each.result()
 
 
-def test_a_reboot_fails_the_open_round_alone(deploy, tmp_path):
+def test_a_reboot_fails_the_open_round_alone(deploy):
     cluster, clients = deploy(2)
     cluster.coordinator.open_round(MODEL, deadline=600)
-    slot = RuntimeTicketSlot(cluster.job.digest, cluster.identities["server-0"].id)
-    slot._path.unlink()
+    lose_ticket(cluster, "server-0")
     take_part(clients, range(2))
     with pytest.raises(ft.ProtocolError, match="rebooted; open a new round"):
         cluster.coordinator.result()

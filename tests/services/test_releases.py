@@ -7,7 +7,7 @@ import torch
 
 import falkor_torch as ft
 from falkor_torch import mpc
-from tests.services.parties import ask
+from tests.services.parties import ask, lose_ticket
 
 TEMPLATE = {"w": torch.zeros(5000, dtype=torch.float64)}
 
@@ -46,6 +46,20 @@ def test_fedadam_counts_each_round_once_whoever_is_killed(deploy, rng):
     )
     assert ask(cluster, "dealer", root, "GET", "/v1/links/x")[0] == 403
     assert ask(cluster, "server-0", cluster.identities["dealer"], "PUT", "/v1/releases/x")[0] == 403
+
+
+def test_an_optimiser_never_starts_afresh_on_new_machines(deploy, tmp_path):
+    cluster, clients = deploy(2, TEMPLATE, release=mpc.FedAdam(), updates="models")
+    cluster.coordinator.open_round(TEMPLATE, deadline=600)
+    submit_all(clients, [TEMPLATE] * 2)
+    assert not cluster.coordinator.result(timeout=120).step["w"].any()
+    cluster.kill(*cluster.servers)
+    for name in cluster.servers:
+        (tmp_path / f"{name}.store").unlink()
+        lose_ticket(cluster, name)
+    cluster.start(*cluster.servers)
+    with pytest.raises(ft.ProtocolError, match="start a new job"):
+        cluster.coordinator.open_round(TEMPLATE, deadline=600)
 
 
 def test_a_singular_hessian_fails_its_round_alone(deploy):

@@ -54,7 +54,12 @@ def simulate(
 
     protocols = dict(PROTOCOLS)
     for plugin in plugins:
-        protocols |= _protocols_in(plugin)
+        added = _protocols_in(plugin)
+        if taken := added.keys() & protocols.keys():
+            raise click.ClickException(
+                f"{plugin}: the name {min(taken)!r} is taken; choose another"
+            )
+        protocols |= added
     for line in overrides:
         if "=" not in line:
             raise click.BadParameter(f"write FIELD=VALUE, not {line!r}", param_hint="--set")

@@ -1,7 +1,9 @@
 """Real `torch.Generator` objects that draw from AES-256-CTR."""
 
 import copyreg
+import functools
 import hashlib
+import multiprocessing.context
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
@@ -36,6 +38,8 @@ def secure_generator(key: KeyBytes | None = None) -> torch.Generator:
         raise ArgumentError(f"key must hold 16 or 32 bytes, not {tensor.nbytes} on {tensor.device}")
     data = bytes(tensor.contiguous().view(-1).view(torch.uint8).tolist())
     data = hashlib.sha256(data).digest() if len(data) == 16 else data
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        return _make("inherited_generator")  # a worker is running its parent's imports again
     return _make("keyed_generator", cpu_tensor("key", data))
 
 
@@ -64,20 +68,17 @@ def _make(op: str, *arguments: torch.Tensor) -> torch.Generator:
     return cast(torch.Generator, call_cpu_library(op, *arguments))
 
 
-def _reduce(generator: torch.Generator) -> Any:  # noqa: ANN401
-    # torch's own way would rebuild ours as a Mersenne Twister.
-    if is_ours(generator):
-        return restore_generator, (bytes(generator.get_state().tolist()),)
-    return generator.__reduce__()
-
-
-def _reduce_for_process(generator: torch.Generator) -> Any:  # noqa: ANN401
-    # As after a fork, the error comes on use, so a worker may hold one or replace it with its own.
-    if is_ours(generator) and generator.get_state()[_KIND_AT] == _KEYED:
+def _reduce(generator: torch.Generator, for_process: bool = False) -> Any:  # noqa: ANN401
+    if not is_ours(generator):  # torch's own way would rebuild ours as a Mersenne Twister
+        return generator.__reduce__()
+    # What is sent to a new worker may pickle its own parts, as a DataPipe does.
+    for_process |= multiprocessing.context.get_spawning_popen() is not None
+    if for_process and generator.get_state()[_KIND_AT] == _KEYED:
+        # As after a fork, the error comes on use, so a worker may hold one or replace it.
         return _make, ("inherited_generator",)
-    return _reduce(generator)
+    return restore_generator, (bytes(generator.get_state().tolist()),)
 
 
 copyreg.pickle(torch.Generator, _reduce)
-ForkingPickler.register(torch.Generator, _reduce_for_process)
+ForkingPickler.register(torch.Generator, functools.partial(_reduce, for_process=True))
 torch.serialization.add_safe_globals([restore_generator])  # for torch.load

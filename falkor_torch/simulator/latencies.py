@@ -52,6 +52,8 @@ def _rows_below(header: int, lines: list[str], delimiter: str) -> Iterator[tuple
     line = header + 1
     try:
         for row in reader:
+            if any(delimiter in cell.partition("\n")[2] for cell in row):
+                raise csv.Error("a quoted cell runs on into what look like further rows")
             if "".join(row).strip():
                 yield line, row
             line = header + reader.line_num + 1

@@ -141,6 +141,29 @@ def test_a_worker_draws_from_any_generator_but_a_keyed_one(method):
         assert len(set(pool.map(draw, [ft.secure_generator()] * 4))) == 4
 
 
+MADE_ON_IMPORT = ft.secure_generator(KEY)
+
+
+class Draws(torch.utils.data.MapDataPipe):
+    """torch pickles a DataPipe's attributes itself."""
+
+    def __init__(self):
+        self.generator = ft.secure_generator(KEY)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return draw(self.generator if index else MADE_ON_IMPORT)
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["global", "attribute"])
+def test_a_spawned_loader_does_not_repeat_a_keyed_generator(index):
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "sampler": [index]}
+    with pytest.raises(RuntimeError, match="came from another process"):
+        list(torch.utils.data.DataLoader(Draws(), **options))
+
+
 def test_a_seeded_generator_continues_in_a_fork_after_threads_have_run(threads):
     generator = ft.seeded_generator(1)
     draw(generator, 10**6)

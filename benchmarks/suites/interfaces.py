@@ -1,11 +1,13 @@
 """Every step of a round on models that nothing is tuned to, and what a first use costs."""
 
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from torch import Tensor
 import falkor_torch as ft
 from benchmarks.measure import Row, best_times, random_bytes, time_row
 from benchmarks.parties import Parties, from_a_stranger, resnet18
+from falkor_torch.aggregation.store import Store
 
 
 def run(quick: bool) -> Iterator[Row]:
@@ -36,6 +39,8 @@ def run(quick: bool) -> Iterator[Row]:
         name = f"ResNet-18, {servers} servers{', 2 threads' * (threads == 2)}"
         yield from _round(name, Parties(model, clients=2, servers=servers), repeats)
     torch.set_num_threads(1)
+    yield from _with_the_model(model, repeats)
+    yield from _stores(repeats, 10**4 if quick else 10**5)
     yield from _messages(Parties(model, clients=2), repeats)
     yield from _starts(quick)
 
@@ -64,6 +69,39 @@ def _round(name: str, parties: Parties, repeats: int) -> Iterator[Row]:
     for step, calls in steps.items():
         ours, floor = best_times(*calls, repeats=repeats)
         yield time_row(f"{step}, {name}, vs its floor", ours, floor, None)
+
+
+def _with_the_model(model: dict[str, Tensor], repeats: int) -> Iterator[Row]:
+    """What it costs to take the round's model off each update."""
+    bare, taken = Parties(model, clients=2), Parties(model, clients=2)
+    taken.round = taken.job.round(0, model=model)
+    name = "ResNet-18, with the round's model"
+    (seconds,) = best_times(lambda: taken.job.round(0, model=model), repeats=repeats)
+    yield _alone(f"job.round, {name}", seconds)
+    ours, theirs = best_times(taken.upload, bare.upload, repeats=repeats)
+    yield time_row(f"Client.mask, {name} vs without", ours, theirs, None)
+
+    def opening(parties: Parties) -> Callable[[], object]:
+        total = parties.total()
+        shares = [server.share(total.cohort) for server in parties.servers]
+        return partial(ft.reconstruct, parties.job, total, shares)
+
+    ours, theirs = best_times(opening(taken), opening(bare), repeats=repeats)
+    yield time_row(f"reconstruct, {name} vs without", ours, theirs, None)
+
+
+def _stores(repeats: int, clients: int) -> Iterator[Row]:
+    identity, other = ft.Identity.generate(), ft.Identity.generate()
+    job = ft.Job({"w": torch.zeros(1)}, [identity.public, other.public], min_clients=2)
+    with tempfile.TemporaryDirectory() as folder:
+        path, numbers = Path(folder, "store"), itertools.count()
+        enrolments = ((os.urandom(16), os.urandom(48)) for _ in range(clients))
+        Store(path, job.digest, identity.id).add_secrets(enrolments)
+        start = partial(ft.Server, job, identity, store=path)
+        server = start()
+        opening, drawing = best_times(start, lambda: server.ticket(next(numbers)), repeats=repeats)
+    yield _alone(f"Opening and checking a store of {clients:,} clients", opening)
+    yield _alone("Server.ticket", drawing)
 
 
 def _messages(parties: Parties, repeats: int) -> Iterator[Row]:

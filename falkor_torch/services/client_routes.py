@@ -11,10 +11,11 @@ import torch
 from aiohttp import web
 
 from falkor_torch.aggregation import Upload
-from falkor_torch.errors import ProtocolError, StoreError
+from falkor_torch.errors import ProtocolError
 from falkor_torch.network.bodies import PIECE_BYTES
 from falkor_torch.network.refusals import BusyError, ForbiddenError, GoneError
 from falkor_torch.network.service import Call, Line, Service
+from falkor_torch.services.checked_files import reading
 from falkor_torch.services.notices import NO_ROUND, Invitation, Phase, another_upload_counts
 from falkor_torch.services.requests import bytes_in, number_in
 from falkor_torch.services.station import Station
@@ -164,10 +165,8 @@ async def send_file(call: Call, file: BinaryIO, head: bytes = b"") -> web.Stream
     """Reply with `head` and then a file of the store, a piece at a time, and close the file."""
 
     def read() -> bytes:
-        try:
+        with reading(file.name):
             return file.read(PIECE_BYTES)
-        except OSError as error:
-            raise StoreError(f"cannot read {file.name}: {error.strerror}; check its disk") from None
 
     size = len(head) + os.fstat(file.fileno()).st_size
     with file, call.place(Line.DOWNLOAD, "others are downloading; try again", size):

@@ -26,6 +26,7 @@ from falkor_torch.aggregation.round_id import MAX_NUMBER
 from falkor_torch.database import Database
 from falkor_torch.errors import FalkorError, ProtocolError, StoreError
 from falkor_torch.network.refusals import BusyError, ForbiddenError, GoneError, MovedOnError
+from falkor_torch.services.checked_files import CheckedFiles, DamagedError
 from falkor_torch.services.notices import NO_ROUND, Phase, Places, Plan, Receipt
 from falkor_torch.services.receipts import Receipts
 from falkor_torch.services.store_schema import schema
@@ -74,7 +75,7 @@ class Ledger:
         self.plan = Plan()
         self.abstentions: dict[bytes, bytes] = {}
         self._cure = f"delete the folder {folder}, and lose its open round"
-        self._checked: dict[Path, object] = {}
+        self._files = CheckedFiles()
         self.children: frozenset[bytes] = frozenset()
         with self._reporting_errors(), ExitStack() as held:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -210,8 +211,8 @@ class Ledger:
         """Open a round's model, if it is whole."""
         if number != self.plan.number:
             raise MovedOnError(f"round {number} is over")
-        cure = f"have the coordinator end round {number}, and open another"
-        return self._open_whole(self.model_file, self.plan.context, cure)
+        cure = f"cancel round {number} if it is still running, and open another"
+        return self._files.open(self.model_file, self.plan.context, cure)
 
     def open_result(self, number: int, client: bytes | None) -> tuple[BinaryIO, bytes]:
         """Open a round's result, for a client or else the coordinator. Return its hash too."""
@@ -223,7 +224,7 @@ class Ledger:
         if client is not None and client not in readers:
             raise ForbiddenError(NOT_A_READER)
         cure = f"the result of round {number} is lost, so open another round"
-        return self._open_whole(self.result_file, digest, cure), digest
+        return self._files.open(self.result_file, digest, cure), digest
 
     def recover(self) -> None:
         """Read the sum back, if a commit has failed."""
@@ -276,25 +277,6 @@ class Ledger:
         self._database.execute("DELETE FROM receipts")
         self._database.execute("INSERT INTO receipts VALUES (?, ?)", since, receipts.packed)
 
-    def _open_whole(self, path: Path, digest: bytes, cure: str) -> BinaryIO:
-        """Hash a file whenever it has changed, and not for each of its readers."""
-        try:
-            with ExitStack() as on_failure:
-                file = on_failure.enter_context(path.open("rb"))
-                facts = os.fstat(file.fileno())
-                version = (digest, facts.st_ino, facts.st_ctime_ns, facts.st_size)
-                if self._checked.get(path) != version:
-                    if hashlib.file_digest(file, "sha256").digest() != digest:
-                        raise StoreError(f"{path} is damaged; {cure}")
-                    self._checked[path] = version
-                    file.seek(0)
-                on_failure.pop_all()
-        except OSError as error:
-            raise StoreError(
-                f"cannot read {path}: {error.strerror}; mend that, or {cure}"
-            ) from None
-        return file
-
     def _intact_funnel(self) -> Funnel:
         self.recover()
         if self._funnel is None:
@@ -333,7 +315,7 @@ class Ledger:
         with self._reporting_errors(), path.open("rb") as file:
             file.readinto(words.numpy().data)
         if _CHECKSUMS.pack(*ops.fold(words)) != checksums:
-            raise StoreError(f"{path} is damaged; {self._cure}")
+            raise DamagedError(f"{path} is damaged; {self._cure}")
         return words
 
     def _claim(self) -> bytes:
@@ -358,7 +340,7 @@ class Ledger:
         try:
             yield
         except (ProtocolError, ValueError, TypeError, IndexError) as error:
-            raise StoreError(f"the funnel's database is damaged; {self._cure}") from error
+            raise DamagedError(f"the funnel's database is damaged; {self._cure}") from error
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.errors import FalkorError, ProtocolError
 from falkor_torch.network.refusals import may_pass
 from falkor_torch.network.remote import pauses
+from falkor_torch.services.checked_files import DamagedError, reading
 from falkor_torch.services.logs import Complaints
 from falkor_torch.services.notices import Phase, Places, Plan
 from falkor_torch.services.servers import Servers
@@ -113,7 +114,7 @@ class Root:
                 try:
                     await self._advance(number)
                 except FalkorError as error:
-                    if may_pass(error):
+                    if may_pass(error) and not isinstance(error, DamagedError):
                         raise
                     await self.fail(number, str(error))
             except FalkorError as error:
@@ -158,7 +159,8 @@ class Root:
         station, job = self.station, self.station.job
         if job.updates == "changes" or job.works_on_shares:
             return None
-        with await station.scribe.do(station.ledger.open_model, plan.number) as file:
+        file = await station.scribe.do(station.ledger.open_model, plan.number)
+        with file, reading(file.name):
             data = await asyncio.to_thread(file.read)
         return await asyncio.to_thread(lambda: plan.round_of(job, Model.from_bytes(data).state))
 

@@ -12,7 +12,7 @@ from benchmarks.cluster import Cluster
 from falkor_torch.services.ledger import Ledger
 from falkor_torch.services.notices import Phase, Places, Plan
 from falkor_torch.services.tensors import context_of
-from tests.services.parties import MODEL, alter_replies, assert_mean_of, flip, take_part
+from tests.services.parties import MODEL, alter_replies, assert_mean_of, eventually, flip, take_part
 
 CURES = "delete the folder|open another|upgrade it|name a new"
 
@@ -39,6 +39,21 @@ def test_a_damaged_model_or_result_is_never_handed_out(deploy, tmp_path, monkeyp
     cluster.coordinator.open_round(MODEL, deadline=600)
     take_part(clients, [0, 1])
     assert_mean_of(cluster.coordinator.result(), [0, 1])
+
+
+def test_the_root_waits_for_a_model_that_it_cannot_read_and_fails_a_damaged_one(deploy, tmp_path):
+    cluster, clients = deploy(2, updates="models")
+    model = tmp_path / "root.store/model"
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    rounds = [client.next_round() for client in clients]
+    away = model.rename(tmp_path / "away")
+    for client, round_ in zip(clients, rounds, strict=True):
+        assert client.submit(round_, MODEL)
+    eventually(lambda: "cannot read" in cluster.coordinator.status().detail)
+    flip(away, 500)
+    away.rename(model)
+    with pytest.raises(ft.ProtocolError, match=r"round 0 failed: .*model is damaged"):
+        cluster.coordinator.result(timeout=60)
 
 
 @pytest.fixture

@@ -23,7 +23,10 @@ class KeptEnrolments:
             self._database = Database(path, _SCHEMA)
         except StoreError as error:
             log.warning("starting %s anew: %s", path.name, error)
-            path.unlink(missing_ok=True)
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as fault:
+                raise StoreError(f"cannot replace {path}: {fault.strerror}; delete it") from None
             self._database = Database(path, _SCHEMA)
         self._run("PRAGMA synchronous = OFF")
 

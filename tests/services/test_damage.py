@@ -9,6 +9,7 @@ import torch
 
 import falkor_torch as ft
 from benchmarks.cluster import Cluster
+from falkor_torch.services.kept_enrolments import KeptEnrolments
 from falkor_torch.services.ledger import Ledger
 from falkor_torch.services.notices import Phase, Places, Plan
 from falkor_torch.services.tensors import context_of
@@ -105,3 +106,9 @@ def test_a_delayed_request_for_places_undoes_no_later_one(job, tmp_path):
         asked = [(b"a", 0, 4), (b"a", 0, 1), (b"b", 0, 3), (b"a", 1, 2), (b"b", 1, 4)]
         given = [ledger.allot(0, leaf, Places(serial=s, count=n)).count for leaf, s, n in asked]
     assert given == [4, None, 1, 2, 3]
+
+
+def test_kept_enrolments_that_cannot_be_replaced(tmp_path):
+    (tmp_path / "enrolments.sqlite").mkdir()
+    with pytest.raises(ft.StoreError, match=r"cannot replace .*; delete it"):
+        KeptEnrolments(tmp_path)

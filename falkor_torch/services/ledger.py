@@ -273,7 +273,9 @@ class Ledger:
             return
         rows = self._database.execute("SELECT members FROM members")
         receipts = self._receipts.after(self.plan.number, b"".join(row[0] for row in rows))
-        since = next_round if self.plan.number == NO_ROUND else receipts.since
+        # Skipped numbers may be rounds that a lost or restored store has forgotten.
+        follows_on = self.plan.number != NO_ROUND and next_round == self.plan.number + 1
+        since = receipts.since if follows_on else next_round
         self._database.execute("DELETE FROM receipts")
         self._database.execute("INSERT INTO receipts VALUES (?, ?)", since, receipts.packed)
 

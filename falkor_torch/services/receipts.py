@@ -16,7 +16,7 @@ class Receipts(NamedTuple):
     """Each client's latest counted upload. One that is in doubt has sent no later one.
 
     Attributes:
-        since: The first round that this store has seen.
+        since: The round from which this store has seen every number.
         packed: An id, a nonce and a round for each client, in the order of the ids.
     """
 

@@ -130,6 +130,8 @@ class Station:
 
     def check_round(self, number: int) -> None:
         """Refuse a request that is about another round than the latest."""
+        if self.config.parent is None and number > self.plan.number:  # no wait would bring it
+            raise NetworkError(f"it has no record of round {number}, so its store may be lost")
         if not self.current or number > self.plan.number:
             if self.trouble:
                 self.check_in_touch()

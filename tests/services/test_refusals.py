@@ -38,7 +38,7 @@ def test_bad_uploads_are_refused_before_their_words_are_sent(deploy):
         (ft.Identity.generate(), path, len(data), b"", {}, 403, "not admitted"),
         (me, path, len(data), b"", {"realm": bytes(32)}, 403, "same job file"),
         (me, path.replace("/5/", "/4/"), len(data), b"", {}, 421, "round 4 is over"),
-        (me, path.replace("/5/", "/6/"), len(data), b"", {}, 503, "round 6 has not"),
+        (me, path.replace("/5/", "/6/"), len(data), b"", {}, 502, "no record of round 6"),
         (me, path.replace("/5/", "/x/"), len(data), b"", {}, 400, "must be an integer"),
         (me, path + "0", len(data), b"", {}, 400, "nonce"),
         (me, path, 2**50, b"", {}, 413, "the limit here is"),

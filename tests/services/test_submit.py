@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import falkor_torch as ft
+from falkor_torch.services import RemoteClient
 from tests.services.parties import LEAF, MODEL, assert_mean_of, take_part, update, upload_of
 
 
@@ -65,3 +66,35 @@ def test_what_cannot_be_known_is_an_error(deploy, tmp_path):
         cluster.start("root")
         with pytest.raises(ft.NetworkError, match="may have been counted in round 0"):
             outcome.result(60)
+
+
+def test_a_root_with_no_leaves_and_a_lost_store_keeps_nobody_waiting(deploy, tmp_path):
+    cluster, clients = deploy(2)
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    round_ = clients[0].next_round()
+    cluster.kill("root")
+    shutil.rmtree(tmp_path / "root.store")
+    cluster.start("root")
+    hasty = RemoteClient(cluster.job, clients[0].identity, cluster.addresses["root"], patience=0)
+    with pytest.raises(ft.NetworkError, match="no record of round 0"):
+        hasty.submit(round_, update(0))
+
+
+def test_a_restored_root_denies_no_round_that_it_never_saw(deploy, tmp_path):
+    cluster, clients = deploy(2)
+    store, coordinator = tmp_path / "root.store", cluster.coordinator
+    coordinator.open_round(MODEL, deadline=600)
+    coordinator.cancel_round()
+    backup = shutil.copytree(store, tmp_path / "backup")
+    coordinator.open_round(MODEL, deadline=600)
+    counted = clients[0].next_round()
+    assert clients[0].submit(counted, update(0))
+    take_part(clients, [1])
+    assert_mean_of(coordinator.result(), [0, 1])
+    cluster.kill("root")
+    shutil.rmtree(store)
+    backup.rename(store)
+    cluster.start("root")
+    coordinator.open_round(MODEL, deadline=600, number=2)
+    with pytest.raises(ft.NetworkError, match="may have been counted in round 1"):
+        clients[0].submit(counted, update(0))

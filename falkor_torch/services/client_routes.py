@@ -34,7 +34,9 @@ class ClientRoutes:
         station: Station,
         store: Callable[[Upload], Awaitable[None]],
         has_joined: Callable[[bytes], bool] = lambda client: True,
+        check_room: Callable[[], None] = lambda: None,
     ) -> None:
+        self._check_room = check_room
         self._has_joined = has_joined
         self._station = station
         self._store = store
@@ -128,6 +130,7 @@ class ClientRoutes:
                     f"an upload to this job has {size:,} bytes, not {call.size(size):,}; "
                     "send exactly what Upload.to_bytes() returned"
                 )
+            self._check_room()
         async with call.room(call.size(size)):
             if (found := bytes(await call.read(len(head)))) != head:
                 sent = Upload.from_bytes(found[:-_COUNT_BYTES] + bytes(_COUNT_BYTES))

@@ -42,7 +42,7 @@ async def _serve(config: FunnelConfig) -> None:
                 await process.serve(root.conduct)
             else:
                 branch = Branch(station, caller)
-                places = LeafPlaces(station, branch.allot)
-                ClientRoutes(process.service, station, places.add)
+                places = LeafPlaces(station, branch.allot, process.service.book_return)
+                ClientRoutes(process.service, station, places.add, check_room=places.check_room)
                 ChildRoutes(process.service, station, branch.allot)
                 await process.serve(branch.follow, branch.report, branch.hand_in, places.keep)

@@ -184,9 +184,10 @@ class Ledger:
             ).fetchone()
             if wanted.serial != serial or wanted.count is None:
                 return Places(serial=serial, count=None)
-            count = min(wanted.count, self._job.max_clients - others)
+            room = self._job.max_clients - others
+            count = min(wanted.count, room)
             self._database.execute("REPLACE INTO places VALUES (?, ?, ?)", leaf, serial + 1, count)
-        return Places(serial=serial + 1, count=count)
+        return Places(serial=serial + 1, count=count, are_all_taken=count == room)
 
     def total(self) -> MaskedSum:
         """Close the sum."""
@@ -238,7 +239,7 @@ class Ledger:
     def _fold(self, funnel: Funnel, upload: Upload) -> list[tuple[bytes | None, bytes]]:
         before = funnel.clients
         if before >= self._job.max_clients and funnel.nonce_of(upload.client) is None:
-            raise round_is_full(self.plan.number)
+            raise GoneError(f"round {self.plan.number} is full; take part in the next one")
         funnel.add(upload)
         return [(None, upload.client + upload.nonce)] * (funnel.clients - before)
 
@@ -353,8 +354,3 @@ class Ledger:
                 f"cannot use the funnel's store {self._folder}: {error.strerror}. Check the path, "
                 "its permissions and the free space."
             ) from error
-
-
-def round_is_full(number: int) -> GoneError:
-    """Return the refusal of an upload past the job's `max_clients`."""
-    return GoneError(f"round {number} is full; take part in the next one")

@@ -88,10 +88,12 @@ class Places(Notice):
     Attributes:
         serial: How many times the root has set it in this round.
         count: None in the reply to a request whose serial was stale.
+        are_all_taken: Whether the leaves now hold all of `max_clients` between them.
     """
 
     serial: _Count
     count: _Count | None
+    are_all_taken: bool = False
 
 
 class Receipt(Notice):

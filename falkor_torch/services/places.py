@@ -1,7 +1,10 @@
 """Keeps a tree within `max_clients`, when a round admits more clients than that.
 
 A leaf stores an upload only once the root has given it a place for it. So no parent has to refuse
-a sum for its size, and no leaf is full while the round has room.
+a sum for its size. Another leaf may yet give a place back, so a client that finds none is told to
+ask again. A round that really is full gets closed by the root.
+
+A silent leaf keeps its places, as it may come back with an acknowledged upload in each.
 """
 
 import asyncio
@@ -10,8 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from falkor_torch.aggregation import Upload
 from falkor_torch.errors import FalkorError, NetworkError
-from falkor_torch.network.refusals import GoneError
-from falkor_torch.services.ledger import round_is_full
+from falkor_torch.network.refusals import BusyError, GoneError
 from falkor_torch.services.logs import Complaints
 from falkor_torch.services.notices import NO_ROUND, Places
 from falkor_torch.services.station import ALIVE_SECONDS, HEARTBEAT_SECONDS, Station
@@ -28,12 +30,19 @@ class _Waiting(NamedTuple):
 class LeafPlaces:
     """Asks once for all uploads that are waiting, and gives back the places that stay empty."""
 
-    def __init__(self, station: Station, allot: Allot) -> None:
+    def __init__(self, station: Station, allot: Allot, book_return: Callable[[], float]) -> None:
         self._station = station
         self._allot = allot
+        self._book_return = book_return
         self._waiting: list[_Waiting] = []
         self._serial = 0
         self._settled = NO_ROUND  # the round in which the root is known to hold no empty place
+        self._crowded = NO_ROUND  # the round in which the root last had no place to spare
+
+    def check_room(self) -> None:
+        """Spare a client the sending of an upload that would find no place."""
+        if self._crowded == self._station.plan.number:
+            raise self._no_place()
 
     async def add(self, upload: Upload) -> None:
         """Return once an upload is on the disk."""
@@ -49,7 +58,7 @@ class LeafPlaces:
         """Serve the waiting uploads, for as long as the process lives."""
         station, complaints = self._station, Complaints()
         while True:
-            await station.until(lambda: self._waiting or self._may_hold_too_many())
+            await station.until(lambda: self._waiting or self._has_to_ask())
             number, group, self._waiting = station.plan.number, self._waiting, []
             try:
                 await self._place(number, group)
@@ -68,7 +77,11 @@ class LeafPlaces:
         held = await self._hold(number, station.ledger.clients + len(group))
         room = held - station.ledger.clients
         await asyncio.gather(*(self._store(each, index < room) for index, each in enumerate(group)))
-        if held <= station.ledger.clients:
+        if held > station.ledger.clients:
+            return
+        if self._crowded == number:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        else:
             self._settled = number
 
     async def _store(self, waiting: _Waiting, has_place: bool) -> None:
@@ -76,7 +89,7 @@ class LeafPlaces:
         try:
             self._station.check_open(number)
             if not has_place:
-                raise round_is_full(number)
+                raise self._no_place()
             await self._station.scribe.add(waiting.upload)
             waiting.outcome.set_result(None)
         except Exception as error:
@@ -95,13 +108,19 @@ class LeafPlaces:
                 raise NetworkError(f"the root has given no place in the round: {cause}") from None
             self._serial = held.serial
             if held.count is not None:
+                self._crowded = number if held.are_all_taken else NO_ROUND
                 return held.count
+
+    def _no_place(self) -> BusyError:
+        seconds = HEARTBEAT_SECONDS + self._book_return()
+        return BusyError("every place in the round is taken just now; try again", seconds)
 
     def _are_scarce(self) -> bool:
         plan, me = self._station.plan, self._station.id
         return len(plan.clients) > self._station.job.max_clients and plan.is_leaf(me)
 
-    def _may_hold_too_many(self) -> bool:
+    def _has_to_ask(self) -> bool:
+        """Whether there may be a place to give back, or one that another leaf has freed."""
         station = self._station
         unsettled = self._settled != station.plan.number
         return unsettled and station.is_open and station.in_touch and self._are_scarce()

@@ -21,12 +21,15 @@ from tests.services.parties import (
     LEAVES,
     MODEL,
     PATIENCE,
+    answer,
     ask,
     assert_mean_of,
+    begin,
     dealt_to,
     eventually,
     flip,
     leave_room,
+    path_of,
     send,
     take_part,
     update,
@@ -180,10 +183,28 @@ def test_a_leaf_gives_back_a_place_that_it_could_not_fill(deploy):
     leave_room(cluster, "left", 100_000)
     with pytest.raises(ft.StoreError, match="free space"):
         unlucky.submit(round_, update(0))
+    take_part(clients, dealt["right"])
+    assert_mean_of(cluster.coordinator.result(timeout=60), dealt["right"])
+
+
+def test_a_client_waits_with_its_body_unsent_while_a_dead_leaf_holds_the_place(deploy, tmp_path):
+    cluster, clients = deploy(tree=LEAVES, max_clients=2)
+    dealt = dealt_to(cluster, LEAVES)
     first, second = dealt["right"]
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    take_part(clients, dealt["left"][:1])
+    eventually(lambda: cluster.coordinator.status().clients == 1)
+    cluster.kill("left")
+    eventually(lambda: cluster.coordinator.status().clients == 0)
     take_part(clients, [first])
-    upload = upload_of(cluster, second)
-    eventually(lambda: send(cluster, second, upload, "right")[0] == 200)
+    upload, waiting = upload_of(cluster, second), clients[second]
+    head = begin(cluster, "right", waiting.identity, "PUT", path_of(upload), len(upload.to_bytes()))
+    assert answer(head) == (503, "every place in the round is taken just now; try again")
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(waiting.submit, waiting.next_round(), update(second), second + 1)
+        shutil.rmtree(tmp_path / "left.store")  # so it comes back with its place empty
+        cluster.start("left")
+        assert outcome.result(60)
     assert_mean_of(cluster.coordinator.result(timeout=60), dealt["right"])
 
 

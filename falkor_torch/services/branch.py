@@ -51,7 +51,10 @@ class Branch:
                 await asyncio.sleep(min(next(waits), HEARTBEAT_SECONDS / 4))
             except FalkorError as error:
                 seen, station.trouble = "", str(error)
-                self._cannot_follow |= status is not None or not may_pass(error)
+                if status is None:
+                    self._cannot_follow |= not may_pass(error)
+                else:  # between rounds it reports, so that the root learns which it has seen
+                    self._cannot_follow = status.phase.is_running
                 self._complaints.make(error)
                 await asyncio.sleep(min(next(waits), HEARTBEAT_SECONDS))
 
@@ -100,14 +103,14 @@ class Branch:
                 if await asyncio.to_thread(context_of, model) != plan.context:
                     raise ProtocolError(f"the parent's model is not that of round {number}")
             await station.scribe.do(station.ledger.begin, plan, model)
-        if (number, status.context) == (station.ledger.plan.number, station.ledger.plan.context):
+        if (number, status.token) == (station.ledger.plan.number, station.ledger.plan.token):
             station.enter(status.phase)
         elif number > station.plan.number:  # this funnel has missed a whole round
             station.enter(Phase.FINISHED if status.phase is Phase.FINISHED else Phase.IDLE)
         else:
             station.enter(Phase.IDLE)
             raise ProtocolError(
-                f"the parent is at round {number}, but this funnel has seen round "
+                f"the parent is at round {number}, but this funnel has seen another round "
                 f"{station.plan.number}; have the coordinator open a round with a higher number"
             )
 
@@ -163,6 +166,7 @@ class Branch:
             clients=station.clients,
             abstained=station.abstained,
             is_open=station.is_open,
+            highest=station.highest,
         )
 
     def _differs_from(self, report: Report) -> bool:

@@ -72,6 +72,7 @@ class Report(Notice):
 
     Attributes:
         is_open: Whether the child takes its round to be open.
+        highest: The highest round that it, or a funnel below it, has seen.
     """
 
     token: bytes
@@ -80,6 +81,7 @@ class Report(Notice):
     clients: _Count
     abstained: _Count = 0
     is_open: bool = False
+    highest: _Number = NO_ROUND
 
 
 class Places(Notice):
@@ -114,6 +116,7 @@ class Status(Notice):
     Attributes:
         number: The latest round, or -1.
         context: The hash of its global model.
+        token: Tells it from a round of the same number that a lost store had.
         clients: How many clients have uploaded to it.
         abstained: How many more have abstained, with a weight of 0.
         funnels: Those below this one that are alive.
@@ -122,6 +125,7 @@ class Status(Notice):
 
     number: _Number
     context: bytes = Field(repr=False)
+    token: bytes = Field(default=b"", repr=False)
     phase: Phase
     clients: _Count
     abstained: _Count = 0
@@ -131,7 +135,7 @@ class Status(Notice):
     @property
     def mark(self) -> str:
         """What a watcher gives to wait for the next round or phase."""
-        return f"{self.number}.{self.phase}"
+        return f"{self.number}.{self.token.hex()}.{self.phase}"
 
 
 class _RoundTerms(Notice):

@@ -52,6 +52,11 @@ class Root:
             if number <= latest:
                 raise ProtocolError(f"round {latest} has been opened; use a higher number")
             await self._let_children_report()
+            if number <= (highest := station.highest):
+                raise ProtocolError(
+                    f"a funnel has seen round {highest}, which the root's store has lost; "
+                    f"pass number={highest + 1} to open_round"
+                )
             tickets, clients = await self.servers.open_round(
                 number, station.ledger.published.number
             )

@@ -151,6 +151,11 @@ class Station:
         below = self._reports_of(self.plan.children_of(self.id))
         return len(self.ledger.abstentions) + sum(report.abstained for report in below)
 
+    @property
+    def highest(self) -> int:
+        """The highest round seen here or below, which is past the latest if a store was lost."""
+        return max([self.plan.number, *(report.highest for report in self._living().values())])
+
     def living_nodes(self) -> tuple[Node, ...]:
         """Return the funnels below this one, by the reports of the children that are alive."""
         nodes = {node.id: node for report in self._living().values() for node in report.nodes}
@@ -161,6 +166,7 @@ class Station:
         return Status(
             number=self.plan.number,
             context=self.plan.context,
+            token=self.plan.token,
             phase=self.phase,
             clients=self.clients,
             abstained=self.abstained,

@@ -243,3 +243,40 @@ def test_nobody_abstains_under_privacy(deploy):
     nothing = torch.empty(0, dtype=torch.int64)
     abstention = ft.Upload(round_.id, cluster.client_identities[0].id, bytes(16), nothing)
     assert "an upload to this job has" in send(cluster, 0, abstention)[1]
+
+
+def lose_root(cluster):
+    cluster.kill("root")
+    shutil.rmtree(cluster.folder / "root.store")
+    cluster.start("root")
+
+
+def test_a_root_that_has_lost_its_store_demands_a_number_that_no_funnel_has_seen(deploy):
+    cluster, clients = deploy(tree=CHAIN)
+    coordinator = cluster.coordinator
+    coordinator.open_round(MODEL, deadline=600)
+    take_part(clients, [0, 1])
+    cluster.kill("inner")
+    shutil.rmtree(cluster.folder / "inner.store")
+    lose_root(cluster)
+    cluster.start("inner")
+    eventually(lambda: "has seen another round 0" in cluster.log("leaf"))
+    coordinator.wait_for(funnels=2, timeout=60)
+    with pytest.raises(ft.ProtocolError, match="pass number=1"):
+        coordinator.open_round(MODEL, deadline=600)
+    coordinator.open_round(MODEL, deadline=600, count=2, number=1)
+    take_part(clients, [2, 3])
+    assert_mean_of(coordinator.result(timeout=60), [2, 3])
+
+
+def test_a_leaf_takes_no_round_for_its_own_by_number_and_model(deploy):
+    cluster, clients = deploy(tree=LEAF)
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    take_part(clients, [0, 1])
+    cluster.kill("leaf")
+    lose_root(cluster)
+    assert cluster.coordinator.open_round(MODEL, deadline=600, count=2) == 0
+    cluster.start("leaf")
+    eventually(lambda: "has seen another round 0" in cluster.log("leaf"))
+    take_part(clients, [2, 3])
+    assert_mean_of(cluster.coordinator.result(timeout=60), [2, 3])

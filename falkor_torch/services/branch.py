@@ -5,7 +5,7 @@ import contextlib
 import functools
 import time
 
-from falkor_torch.errors import FalkorError, ProtocolError
+from falkor_torch.errors import FalkorError, ProtocolError, StoreError
 from falkor_torch.network.refusals import BusyError, may_pass
 from falkor_torch.network.remote import Caller, Remote, pauses
 from falkor_torch.services import sizes
@@ -21,7 +21,7 @@ class Branch:
     """It stores no phase: after a restart it takes no upload until its parent has spoken.
 
     Its parent waits for as long as it reports. So it falls silent only when it cannot join the
-    parent's round, or can never deliver its sum.
+    parent's round, could not store the next, or can never deliver its sum.
     """
 
     def __init__(self, station: Station, caller: Caller) -> None:
@@ -36,6 +36,7 @@ class Branch:
         )
         self._complaints = Complaints()
         self._cannot_follow = self._cannot_deliver = False
+        self._missing_bytes = 0  # the size of a round that the store has refused
 
     async def follow(self) -> None:
         """Keep this funnel in its parent's round and phase."""
@@ -63,7 +64,7 @@ class Branch:
         async with asyncio.TaskGroup() as group:
             while True:
                 await asyncio.sleep(_REPORT_GAP_SECONDS)
-                if self._cannot_follow or self._cannot_deliver:
+                if self._cannot_follow or self._cannot_deliver or not await self._has_room():
                     continue
                 report = self._report()
                 # A report on a connection that has died unnoticed must not hold up the next.
@@ -102,7 +103,13 @@ class Branch:
                 model = await self._parent.request("GET", f"{path}/model", limit=limit)
                 if await asyncio.to_thread(context_of, model) != plan.context:
                     raise ProtocolError(f"the parent's model is not that of round {number}")
-            await station.scribe.do(station.ledger.begin, plan, model)
+            try:
+                await station.scribe.do(station.ledger.begin, plan, model)
+            except StoreError:
+                self._missing_bytes = max(self._missing_bytes, len(reply) + len(model))
+                raise
+            if model:  # a round that leaves this funnel out proves nothing
+                self._missing_bytes = 0
         if (number, status.token) == (station.ledger.plan.number, station.ledger.plan.token):
             station.enter(status.phase)
         elif number > station.plan.number:  # this funnel has missed a whole round
@@ -113,6 +120,16 @@ class Branch:
                 f"the parent is at round {number}, but this funnel has seen another round "
                 f"{station.plan.number}; have the coordinator open a round with a higher number"
             )
+
+    async def _has_room(self) -> bool:
+        if self._missing_bytes:
+            try:
+                await self._station.scribe.do(self._station.ledger.check_room, self._missing_bytes)
+                self._missing_bytes = 0
+            except StoreError as error:
+                self._complaints.make(error)
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+        return not self._missing_bytes
 
     async def _send_report(self, report: Report) -> None:
         station, sent = self._station, time.monotonic()

@@ -10,6 +10,7 @@ import hashlib
 import os
 import shutil
 import struct
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -130,6 +131,12 @@ class Ledger:
             self._database.execute("INSERT INTO plan VALUES (?)", plan.to_bytes())
             self._database.execute("INSERT INTO phase VALUES (?, '')", Phase.OPEN)
         self._load()
+
+    def check_room(self, size: int) -> None:
+        """Raise `StoreError` unless the store would take a commit and `size` more bytes."""
+        with self._reporting_errors(), tempfile.TemporaryFile(dir=self._folder) as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+            self.enter(self.phase, self.detail)
 
     def enter(self, phase: Phase, detail: str = "") -> None:
         """Move the round on."""

@@ -116,6 +116,25 @@ def test_a_leaf_with_a_damaged_store_holds_up_no_round(deploy, tmp_path):
     assert_mean_of(cluster.coordinator.result(timeout=60), dealt["right"])
 
 
+def test_new_rounds_leave_out_a_leaf_until_it_can_store_one(deploy):
+    model = {"w": torch.zeros(100_000)}
+    cluster, clients = deploy(2, model, tree=LEAF)
+    coordinator = cluster.coordinator
+    leave_room(cluster, "leaf", 200_000)  # enough for a round that leaves it out
+    coordinator.open_round(model, deadline=600)
+    eventually(lambda: "free space" in cluster.log("leaf"))
+    coordinator.cancel_round()
+    eventually(lambda: not coordinator.status().funnels)
+    for number in (1, 2):
+        coordinator.open_round(model, deadline=600)
+        assert not cluster.plan().nodes
+        eventually(lambda number=number: f"round {number} is open" in cluster.log("leaf"))
+        assert all(client.submit(client.next_round(), model) for client in clients)
+        assert coordinator.result(timeout=60).clients == 2
+    leave_room(cluster, "leaf")
+    coordinator.wait_for(funnels=1, timeout=60)
+
+
 def test_a_leaf_whose_sum_is_refused_for_good_holds_up_no_round(deploy):
     cluster, clients = deploy(tree=LEAVES, funnel_fields=IMPATIENT)
     dealt = dealt_to(cluster, LEAVES)

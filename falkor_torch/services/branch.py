@@ -37,21 +37,23 @@ class Branch:
         self._complaints = Complaints()
         self._cannot_follow = self._cannot_deliver = False
         self._missing_bytes = 0  # the size of a round that the store has refused
+        self._seen = ""
+        self._poll: asyncio.Timeout | None = None
 
     async def follow(self) -> None:
         """Keep this funnel in its parent's round and phase."""
-        station, seen, waits = self._station, "", pauses()
+        station, waits = self._station, pauses()
         while True:
             status = None
             try:
-                reply = await self._parent.request("GET", f"/status?seen={seen}", limit=sizes.TREE)
-                status = Status.from_bytes(reply)
+                status = await self._next_status()
                 await self._catch_up(status)
-                seen, waits, station.trouble, self._cannot_follow = status.mark, pauses(), "", False
+                self._seen, waits = status.mark, pauses()
+                station.trouble, self._cannot_follow = "", False
             except BusyError:
                 await asyncio.sleep(min(next(waits), HEARTBEAT_SECONDS / 4))
             except FalkorError as error:
-                seen, station.trouble = "", str(error)
+                self._seen, station.trouble = "", str(error)
                 if status is None:
                     self._cannot_follow |= not may_pass(error)
                 else:  # between rounds it reports, so that the root learns which it has seen
@@ -89,6 +91,21 @@ class Branch:
                 sending = group.create_task(self._send_sum())
                 await station.until_turn(functools.partial(self._has_left, mark))
                 sending.cancel()
+
+    async def _next_status(self) -> Status:
+        try:
+            async with asyncio.timeout(None) as self._poll:
+                path = f"/status?seen={self._seen}"
+                return Status.from_bytes(await self._parent.request("GET", path, limit=sizes.TREE))
+        except TimeoutError:
+            raise BusyError("the poll has brought no news") from None
+        finally:
+            self._poll = None
+
+    def _expect_news(self) -> None:
+        """A poll that does not bring it soon is on a connection that has died unnoticed."""
+        if self._poll is not None and self._poll.when() is None:
+            self._poll.reschedule(asyncio.get_running_loop().time() + ALIVE_SECONDS / 2)
 
     async def _catch_up(self, status: Status) -> None:
         station, number = self._station, status.number
@@ -134,12 +151,16 @@ class Branch:
     async def _send_report(self, report: Report) -> None:
         station, sent = self._station, time.monotonic()
         try:
-            await self._parent.request("POST", "/reports", [report.to_bytes()])
-        except BusyError:
+            body = [report.to_bytes()]
+            mark = await self._parent.request("POST", "/reports", body, limit=sizes.SMALL)
+        except BusyError:  # the round is not open there
+            self._expect_news()
             return
         except FalkorError as error:
             self._complaints.make(error)
             return
+        if mark != self._seen.encode():
+            self._expect_news()
         station.reported = max(station.reported, sent)
         station.announce()
         if not station.trouble:

@@ -29,7 +29,8 @@ class ChildRoutes:
         service.route("POST", "/rounds/{number}/places/{leaf}", self._give_places)
         service.route("PUT", "/rounds/{number}/sum", self._take_sum)
 
-    async def _take_report(self, call: Call) -> None:
+    async def _take_report(self, call: Call) -> list[Buffer]:
+        """Reply with the mark, by which a child notices that its poll has died."""
         self._check_caller(call)
         async with call.body(sizes.TREE) as body:
             report = Report.from_bytes(body)
@@ -42,6 +43,7 @@ class ChildRoutes:
             raise BusyError(f"round {report.number} is not open here")
         if report.is_open:
             station.check_in_touch()
+        return [station.status().mark.encode()]
 
     async def _give_status(self, call: Call) -> list[Buffer]:
         station, seen = self._station, call.request.query.get("seen")

@@ -53,8 +53,19 @@ def test_a_cut_or_dead_connection_costs_no_sum(deploy):
     take_part(clients, [0])
     cluster.uplink.freeze()
     take_part(clients, [1])
-    # The report that says so needs a new connection, well before the old one's minute is up.
-    eventually(lambda: cluster.coordinator.status().phase is not Phase.OPEN, 30)
+    # Reports and polls need new connections, well before the old ones' minute is up.
+    assert_mean_of(cluster.coordinator.result(timeout=40), [0, 1])
+
+
+def test_a_poll_that_dies_between_rounds_costs_no_round(deploy):
+    cluster, clients = deploy(2, tree=LEAF, uplink="leaf")
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    take_part(clients, [0, 1])
+    eventually(lambda: "round 0 is done" in cluster.log("leaf"))
+    cluster.uplink.freeze()
+    cluster.coordinator.open_round(MODEL, deadline=40)
+    take_part(clients, [0, 1])
+    assert_mean_of(cluster.coordinator.result(timeout=60), [0, 1])
 
 
 @pytest.mark.parametrize("full", ["root", "inner"])

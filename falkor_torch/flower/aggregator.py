@@ -15,7 +15,7 @@ from falkor_torch.aggregation import (
 )
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import Layout, StateDict
-from falkor_torch.errors import ArgumentError, ProtocolError
+from falkor_torch.errors import ArgumentError, IntegrityError, ProtocolError
 from falkor_torch.flower import binding, messages, metrics
 from falkor_torch.flower.helpers import SAMPLE_MORE, Helpers
 from falkor_torch.flower.job_terms import JobTerms
@@ -123,7 +123,16 @@ class OpenRound:
         mailbox = self._helpers.ask(grid, self.job, total.cohort, self._enrolments)
         own = self._server.share(total.cohort)  # while the helpers compute theirs
         shares = [own, *self._helpers.shares(mailbox)]
-        result = reconstruct(self.job, total, shares, model=self._funnel.round)
+        try:
+            result = reconstruct(self.job, total, shares, model=self._funnel.round)
+        except IntegrityError as error:
+            if self.job.privacy is not None:
+                raise
+            raise IntegrityError(
+                "most likely some client's values or example count do not fit the encoding, and it "
+                "sent random words so as not to show itself; look in the nodes' own logs for the "
+                f"cause and the cure. If none has that, {error}"
+            ) from None
         if self.job.privacy is not None:
             return result, {}
         del result.mean[metrics.KEY]

@@ -67,15 +67,20 @@ def is_float(dtype: torch.dtype) -> bool:
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which clients send. A narrow float's range would be a limit on values."""
+    """Return the dtype in which clients send. A narrow float has too little range."""
     if not is_float(dtype) or dtype.to_real().itemsize >= torch.float32.itemsize:
         return dtype
     return torch.complex64 if dtype.is_complex else torch.float32
 
 
-def tensors_for(layout: Layout, record: Mapping[str, Array]) -> dict[str, Tensor]:
-    """Return a record's arrays, with the floats as the job has them."""
-    tensors = {name: view(name, array) for name, array in record.items()}
+def views(record: Mapping[str, Array]) -> dict[str, Tensor]:
+    """Return a `view` of each array."""
+    return {name: view(name, array) for name, array in record.items()}
+
+
+def cast_for(layout: Layout, given: StateDict) -> dict[str, Tensor]:
+    """Return tensors with the floats as the job has them."""
+    tensors = dict(given)
     for name, _, dtype in layout.entries:  # numpy code widens its floats at the least excuse
         if name in tensors and torch.can_cast(tensors[name].dtype, dtype) and is_float(dtype):
             tensors[name] = tensors[name].to(dtype)

@@ -45,7 +45,7 @@ def model_of(instruction: Message, job: Job) -> StateDict:
     if job.updates == "changes" or len(records) != 1:
         return {}
     names = [entry.name for entry in job.layout.entries if entry.name in records[0]]
-    return arrays.tensors_for(job.layout, {name: records[0][name] for name in names})
+    return arrays.cast_for(job.layout, arrays.views({name: records[0][name] for name in names}))
 
 
 def round_context(instruction: Message, run_digest: bytes, own_config: Collection[str]) -> bytes:

@@ -7,10 +7,8 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from falkor_torch.aggregation import Client, Job, Round, Spending, Upload
-from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ProtocolError
-from falkor_torch.flower import binding, messages, metrics, replies
-from falkor_torch.flower.limits import FOREIGN_JOB
+from falkor_torch.flower import arrays, binding, limits, messages, metrics, replies
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 from falkor_torch.flower.node_config import ClientConfig
@@ -34,7 +32,7 @@ def answer(
         return call_app(_for_the_app(message), context)
 
     if config.spending is None:
-        upload = _plain_upload(client, round_, binding.model_of(message, job), run_app, config)
+        upload = _plain_upload(client, round_, message, run_app, config.weight_key)
     else:
         upload = _private_upload(client, round_, run_app, config.spending)
     enrolments = [enrolment.to_bytes() for enrolment in client.enrolments()]
@@ -66,14 +64,14 @@ def _check_request(message: Message, job: Job, config: ClientConfig) -> None:
                 "this client has a falkor-epsilon, so it sends nothing without noise; give "
                 "FalkorStrategy privacy="
             )
-        config.limits.check_job(job)
+        limits.check_job(job, config.encoding)
     elif config.spending is None:
         raise ProtocolError(
             "the job has privacy=, and any number of runs could follow it; this client's operator "
             "must set a limit for all together, with falkor-epsilon and falkor-delta"
         )
     elif job.privacy.rounds is None or job.release is not None:
-        raise ProtocolError(FOREIGN_JOB)
+        raise ProtocolError(limits.FOREIGN_JOB)
 
 
 def _for_the_app(message: Message) -> Message:
@@ -88,21 +86,23 @@ def _for_the_app(message: Message) -> Message:
 def _plain_upload(
     client: Client,
     round_: Round,
-    model: StateDict,
+    instruction: Message,
     run_app: Callable[[], Message],
-    config: ClientConfig,
+    weight_key: str,
 ) -> Upload:
-    limits = config.limits
+    job = client.job
     try:
         reply = run_app()
-        figures, weight = replies.metrics_of(reply, config.weight_key)
+        figures, weight = replies.metrics_of(reply, weight_key)
         if weight == 0:
             return client.mask(round_, {}, weight=0)
-        update = replies.update_of(reply, client.job.layout)
-        limits.check_values(update, weight)
-        limits.check_values(model, weight)
-        upload = client.mask(round_, update | metrics.placeholder(), weight)
-        metrics.add_to(upload, metrics.pack(figures, weight, limits.largest_integer(weight)))
+        limits.check_weight(weight, job.encoding)
+        update = replies.update_of(reply, job.layout)
+        limits.check_not_diverged(update, instruction)
+        words = metrics.pack(figures, weight, job.max_clients)
+        update = arrays.cast_for(job.layout, update) | metrics.placeholder()
+        upload = limits.mask_or_spoil(client, round_, update, weight)
+        metrics.add_to(upload, words)
     except Exception as error:  # whose very type may tell of the data
         logger.exception("Falkor: no update was sent: %s", error)
         raise ProtocolError("its update failed; the cause is in that node's own log") from None
@@ -118,7 +118,8 @@ def _private_upload(
     round_.checked_starts()
     spending.add(round_)
     try:
-        return client.mask(round_, replies.update_of(run_app(), client.job.layout))
+        update = replies.update_of(run_app(), client.job.layout)
+        return client.mask(round_, arrays.cast_for(client.job.layout, update))
     except Exception as error:
         logger.exception("Falkor: sending zeros to round %d: %s", round_.number, error)
         return client.mask(round_, {}, weight=0)

@@ -1,90 +1,91 @@
-"""The limits on a client's numbers, which its own operator sets.
+"""What makes a client drop out, and what it sends when its numbers do not fit the job.
 
-Whoever chose a limit could search for a client's count or values, by seeing when it drops out. So a
-client refuses, before it trains, any job that has less room than its limits need, and then holds to
-those limits however much room the job has.
+The ServerApp sets a job's range, by its `max_clients`, its dtypes and the model that is taken off.
+If a client dropped out beyond that range, the ServerApp could search for its count or its values.
+So it drops out only at limits that no job moves, and otherwise spoils the round.
 """
 
-from dataclasses import dataclass
+import contextlib
+import math
+import secrets
 
 import torch
+from flwr.app import Message
+from torch import Tensor
 
-from falkor_torch.aggregation import Job
+from falkor_torch.aggregation import Client, Job, Round, Upload
+from falkor_torch.aggregation.cohort import NONCE_BYTES
 from falkor_torch.encoding import Encoding, StateDict
+from falkor_torch.encoding.fixed_point import change_of
 from falkor_torch.errors import EncodingError, ProtocolError
-from falkor_torch.flower import arrays, metrics
+from falkor_torch.flower import agreement, arrays, metrics
+from falkor_torch.flower.log import logger
 
 FOREIGN_JOB = "the job is not one that FalkorStrategy makes"
-_ROOM = 2**61 - 2**41  # half of a sum's, as a change is up to twice a value, less some for rounding
+_DIVERGED = 2.0**40
 
 
-@dataclass(frozen=True)
-class Limits:
-    """A node's own terms for a job without noise.
+def check_job(job: Job, encoding: Encoding) -> None:
+    """Refuse a job without noise that could round all but one client away."""
+    first, *model = job.layout.entries
+    is_narrow = any(dtype != arrays.widened(dtype) for _, _, dtype in model)
+    if first != metrics.ENTRY or is_narrow or job.release is not None:
+        raise ProtocolError(FOREIGN_JOB)
+    if job.encoding != (own := encoding if model else Encoding()):
+        raise ProtocolError(
+            f"the job has {job.encoding}, but this client takes only {own}; its operator can "
+            "set falkor-fraction-bits, or falkor-bound with falkor-max-weight"
+        )
 
-    Attributes:
-        encoding: The only one that it takes. A coarser one could round all but one client away.
-        max_clients: The most for which it leaves room.
-        max_weight: Weights up to this all have the same limit on values.
-        updates: What a compact job must say. Its bound is on the change, so for values that do not
-            come from the model, the model would set the threshold.
-    """
 
-    encoding: Encoding
-    max_clients: int
-    max_weight: int
-    updates: str
+def check_weight(weight: int, encoding: Encoding) -> None:
+    """Refuse a weight above the node's own `falkor-max-weight`."""
+    if encoding.lanes and weight > encoding.lanes.max_weight:
+        raise EncodingError(
+            f"the weight {weight:,} is above this client's falkor-max-weight of "
+            f"{encoding.lanes.max_weight:,}; raise that on every client and in the encoding"
+        )
 
-    def check_job(self, job: Job) -> None:
-        """Refuse a job that might refuse what `check_values` lets through."""
-        first, *model = job.layout.entries
-        is_narrow = any(dtype != arrays.widened(dtype) for _, _, dtype in model)
-        if first != metrics.ENTRY or is_narrow or job.release is not None:
-            raise ProtocolError(FOREIGN_JOB)
-        if job.encoding != (own := self.encoding if model else Encoding()):
-            raise ProtocolError(
-                f"the job has {job.encoding}, but this client takes only {own}; its operator can "
-                "set falkor-fraction-bits, or falkor-bound with falkor-max-weight"
-            )
-        if job.encoding.lanes and job.updates != self.updates:
-            raise ProtocolError(
-                f"the job has updates={job.updates!r}, but this client's falkor-updates is "
-                f"{self.updates!r}; make them the same"
-            )
-        if job.max_clients > self.max_clients:
-            raise ProtocolError(
-                f"the job is for {job.max_clients:,} clients, but this client's falkor-max-clients "
-                f"is {self.max_clients:,}; sample fewer, or have its operator raise that"
-            )
 
-    def largest_integer(self, weight: int) -> int:
-        """Return the limit on a value in units of its encoding.
+def check_not_diverged(update: StateDict, instruction: Message) -> None:
+    """Refuse floats that no sound training gives. They must not have been cast to the job's."""
+    floats = {name: each for name, each in update.items() if arrays.is_float(each.dtype)}
+    extremes = {name: _extreme(each) for name, each in floats.items() if each.numel()}
+    beyond = [name for name, extreme in extremes.items() if not extreme <= _DIVERGED]
+    if beyond and _starts_near_the_limit(instruction):  # so that a small change would cross it
+        beyond = [name for name in beyond if not math.isfinite(extremes[name])]
+    if beyond:
+        raise EncodingError(
+            f"{beyond[0]!r} reaches {extremes[beyond[0]]:g}; find out why training diverged"
+        )
 
-        The ServerApp's model can steer a value, so a limit that fell with each example would give
-        away their number. This one falls only at each tenfold of `max_weight`.
-        """
-        ceiling = self.max_weight
-        while ceiling < weight:
-            ceiling *= 10
-        return _ROOM // self.max_clients // ceiling
 
-    def check_values(self, tensors: StateDict, weight: int) -> None:
-        """Refuse an update or a model that is beyond the limits.
+def mask_or_spoil(client: Client, round_: Round, update: StateDict, weight: int) -> Upload:
+    """Mask an update. Beyond the job's range, send random words, which look just the same."""
+    client.job.layout.arrange(update)  # wrong keys, shapes or dtypes tell of no value
+    try:
+        return client.mask(round_, update, weight)
+    except EncodingError as error:
+        logger.error(
+            "Falkor: this client's numbers do not fit the job, so it sends random words, and round "
+            "%d will fail its check: %s. A job's max_clients is the number sampled. To change the "
+            "strategy's encoding=, set falkor-fraction-bits or falkor-bound on every client.",
+            *(round_.number, error),
+        )
+    words = torch.from_numpy(agreement.random_words(client.job.words))
+    return Upload(round_.id, client.id, secrets.token_bytes(NONCE_BYTES), words)
 
-        Each is checked apart: with a limit on the change, the model would set the threshold.
-        """
-        for name, tensor in tensors.items():
-            is_float = arrays.is_float(tensor.dtype)
-            if not tensor.numel() or (is_float and self.encoding.lanes):  # those have their bound
-                continue
-            limit = self.largest_integer(weight) / 2 ** (self.encoding.fraction_bits * is_float)
-            numbers = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            low, high = (
-                float(each) for each in (numbers if is_float else numbers.double()).aminmax()
-            )
-            if limit < (extreme := max(high, -low)) < torch.inf:  # the core names a NaN better
-                raise EncodingError(
-                    f"{name!r} reaches {extreme:g}, but with a weight of {weight:,} this client "
-                    f"sends only values within ±{limit:.6g}; lower its falkor-max-clients, "
-                    "falkor-max-weight or falkor-fraction-bits"
-                )
+
+def _extreme(floats: Tensor) -> float:
+    low, high = (torch.view_as_real(floats) if floats.is_complex() else floats).aminmax()
+    return float(torch.maximum(-low, high))  # which keeps a NaN
+
+
+def _starts_near_the_limit(instruction: Message) -> bool:
+    for record in instruction.content.array_records.values():
+        for name, array in record.items():
+            with contextlib.suppress(EncodingError):  # not numbers
+                sizes = change_of(arrays.view(name, array)).double().abs()
+                if (sizes.isfinite() & (sizes > _DIVERGED / 2)).any():
+                    return True
+    return False

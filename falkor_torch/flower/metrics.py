@@ -30,6 +30,7 @@ _Lengths: TypeAlias = dict[str, int | None]  # None for a single number
 MAX_VALUES = 256
 MAX_NAME_BYTES = 1024
 _ONE = 2**24
+_LARGEST_SUM = 2**62 - 1
 _NAME_WORD = np.dtype("<u4")  # leaves room for any number of clients
 _NAME_WORDS = MAX_NAME_BYTES // _NAME_WORD.itemsize
 _WORDS = agreement.sealed_length(_NAME_WORDS + 2 * MAX_VALUES)  # names, values and misfits
@@ -43,7 +44,7 @@ def placeholder() -> dict[str, Tensor]:
     return {KEY: torch.zeros(ENTRY.shape, dtype=ENTRY.dtype, device="cpu")}
 
 
-def pack(metrics: Metrics, weight: int, largest_integer: int) -> Words:
+def pack(metrics: Metrics, weight: int, max_clients: int) -> Words:
     """Return a client's words.
 
     A value that cannot be summed becomes two random words. They hide the other clients' sum, and
@@ -51,11 +52,17 @@ def pack(metrics: Metrics, weight: int, largest_integer: int) -> Words:
     """
     lengths, values = _flattened(metrics)
     sums, misfits = np.zeros((2, MAX_VALUES), np.int64)
-    for place, value in enumerate(values):
-        if abs(value) * _ONE <= largest_integer:
+    largest = _LARGEST_SUM // max_clients // weight
+    for place, (name, value) in enumerate(values):
+        if abs(value) * _ONE <= largest:
             sums[place] = round(value * _ONE) * weight
         else:
             sums[place], misfits[place] = agreement.random_words(2)
+            logger.warning(
+                "Falkor: the mean of the metric %r will be NaN, as it is %s here; with a weight of "
+                "%d and %d clients, keep it within ±%.6g",
+                *(name, value, weight, max_clients, largest / _ONE),
+            )
     text = _text(lengths).ljust(MAX_NAME_BYTES)
     words = np.concatenate([np.frombuffer(text, _NAME_WORD), sums, misfits])
     return agreement.seal(words, hashlib.sha256(text).digest()[: agreement.KEY_BYTES])
@@ -89,15 +96,15 @@ def sum_of(parts: Iterable[MaskedSum | Share]) -> Words:
     return torch.stack([part.words[:_WORDS] for part in parts]).sum(0).numpy()
 
 
-def _flattened(metrics: Metrics) -> tuple[_Lengths, list[float]]:
+def _flattened(metrics: Metrics) -> tuple[_Lengths, list[tuple[str, float]]]:
     lengths: _Lengths = {}
-    values: list[float] = []
+    values: list[tuple[str, float]] = []
     for name, value in sorted(metrics.items()):
         more = value if isinstance(value, list) else [value]
         longer = {**lengths, name: len(more) if isinstance(value, list) else None}
         if len(values) + len(more) <= MAX_VALUES and len(_text(longer)) <= MAX_NAME_BYTES:
             lengths = longer
-            values += more
+            values += [(name, each) for each in more]
     if left_out := sorted(metrics.keys() - lengths.keys()):
         logger.warning(
             "Falkor: the metrics %s are left out, as there is room for %d values and %d bytes of "

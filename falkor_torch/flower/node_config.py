@@ -13,7 +13,6 @@ from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.encoding import Encoding
 from falkor_torch.encoding.lanes import MAX_WEIGHT
 from falkor_torch.errors import ArgumentError, FalkorError, checked_integer
-from falkor_torch.flower.limits import Limits
 
 Stored = TypeVar("Stored", bound=wire.Message)
 
@@ -25,20 +24,12 @@ _CLIENT_KEYS = {
 _CLIENT_OPTIONS = (
     "falkor-own-config",
     "falkor-weight-key",
-    "falkor-max-clients",
     "falkor-max-weight",
     "falkor-fraction-bits",
     "falkor-bound",
-    "falkor-updates",
     "falkor-epsilon",
     "falkor-delta",
 )
-_DEFAULT_LIMITS = {
-    "falkor-max-clients": 100,
-    "falkor-max-weight": 10_000,
-    "falkor-fraction-bits": Encoding().fraction_bits,
-    "falkor-updates": "models",
-}
 _HELPER_KEYS = {
     "falkor-key": _CLIENT_KEYS["falkor-key"],
     "falkor-roster": "the path of a file with the id of each client that it serves",
@@ -58,7 +49,7 @@ class ClientConfig:
         own_config = str(config.get("falkor-own-config", "")).split(",")
         self.own_config = {name.strip() for name in own_config} - {""}
         self.weight_key = str(config.get("falkor-weight-key", "num-examples"))
-        self.limits = _limits(config)
+        self.encoding = _encoding(config)
         self.spending = _spending(config, self.identity)
 
 
@@ -102,22 +93,20 @@ def _check_keys(
             raise ArgumentError(f"this {role}'s --node-config needs {key}: {meaning}")
 
 
-def _limits(config: Mapping[str, object]) -> Limits:
-    settings = {**_DEFAULT_LIMITS, **config}
-    max_weight = _integer(settings, "falkor-max-weight", 1, MAX_WEIGHT)
-    if "falkor-bound" not in config:
-        encoding = Encoding(_integer(settings, "falkor-fraction-bits", 0, 60))
-    elif "falkor-max-weight" in config and "falkor-fraction-bits" not in config:
-        encoding = Encoding.compact(bound=_number(config, "falkor-bound"), max_weight=max_weight)
-    else:
+def _encoding(config: Mapping[str, object]) -> Encoding:
+    compact = {"falkor-bound", "falkor-max-weight"}
+    given = config.keys() & {*compact, "falkor-fraction-bits"}
+    if not given:
+        return Encoding()
+    if given == compact:
+        max_weight = _integer(config, "falkor-max-weight", 1, MAX_WEIGHT)
+        return Encoding.compact(bound=_number(config, "falkor-bound"), max_weight=max_weight)
+    if given & compact:
         raise ArgumentError(
-            "falkor-bound is for Encoding.compact, so it needs falkor-max-weight, and no "
-            "falkor-fraction-bits"
+            "Encoding.compact needs falkor-max-weight and falkor-bound together, and no "
+            "falkor-fraction-bits; the default encoding takes neither of the two"
         )
-    if (updates := settings["falkor-updates"]) not in ("models", "changes"):
-        raise ArgumentError('falkor-updates must be "models" or "changes"')
-    max_clients = _integer(settings, "falkor-max-clients", 2, MAX_CLIENTS)
-    return Limits(encoding, max_clients, max_weight, str(updates))
+    return Encoding(_integer(config, "falkor-fraction-bits", 0, 60))
 
 
 def _spending(config: Mapping[str, object], identity: Identity) -> Spending | None:

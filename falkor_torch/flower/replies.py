@@ -15,7 +15,7 @@ def update_of(reply: Message, layout: Layout) -> dict[str, Tensor]:
     records = list(_content(reply).array_records.values())
     if len(records) != 1:
         raise EncodingError(f"a reply from training needs one ArrayRecord, not {len(records)}")
-    return arrays.tensors_for(layout, records[0])
+    return arrays.views(records[0])
 
 
 def metrics_of(reply: Message, weight_key: str) -> tuple[metrics.Metrics, int]:

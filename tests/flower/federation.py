@@ -92,10 +92,9 @@ def sending(folder, updates, weights=None, metrics=None):
     return Federation(folder, train, len(updates))
 
 
-def mean_of(folder, updates, weights=None, settings=None, **options):
+def mean_of(folder, updates, weights=None, **options):
     template = {name: torch.zeros_like(tensor) for name, tensor in updates[0].items()}
     federation = sending(folder, updates, weights)
-    federation.set_on_clients(**settings or {})
     mean = federation.train(template, **options)
     assert not federation.strategy.failures
     return mean

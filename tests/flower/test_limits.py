@@ -1,10 +1,13 @@
 """Whether a client replies does not depend on any limit that the ServerApp chooses."""
 
+import math
+
 import pytest
 import torch
+from flwr.serverapp.strategy import FedAvg
 
 import falkor_torch as ft
-from falkor_torch.flower import job_terms, metrics
+from falkor_torch.flower import job_terms, messages, metrics, to_record
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, never, sending
 
@@ -13,6 +16,13 @@ COUNTS = [617, 1234, 89, 4021]
 
 def replied(federation):
     return [reply.has_content() for reply in federation.uploads()]
+
+
+def assert_spoiled(federation, *arguments, **options):
+    assert "look in the nodes' own logs" in federation.fail(*arguments, **options)
+    uploads = [messages.vector(reply, ft.Upload).words for reply in federation.uploads()]
+    assert len({len(words) for words in uploads}) == 1
+    assert all(words.abs().min() > 2**24 for words in uploads)
 
 
 @pytest.mark.parametrize(
@@ -37,13 +47,33 @@ def test_an_operator_may_agree_to_another_encoding(tmp_path):
     assert federation.train(encoding=ft.Encoding(30)) == vector(2**-30)
 
 
-def test_the_compact_bound_is_on_the_change_unless_the_operator_says_otherwise(tmp_path):
+def test_the_compact_bound_is_on_the_change(tmp_path):
     federation = sending(tmp_path, [vector(1001), vector(1002)])
     federation.set_on_clients(bound=4, max_weight=1)
     encoding = ft.Encoding.compact(bound=4, max_weight=1)
     assert federation.train(vector(1000), encoding=encoding) == vector(1001.5)
-    federation.set_on_clients(updates="changes")
-    assert "falkor-updates is 'changes'" in federation.fail(vector(1000), encoding=encoding)
+    assert_spoiled(federation, vector(997.5), encoding=encoding)
+    assert_spoiled(federation, vector(1000), encoding=encoding, updates="changes")
+
+
+def test_a_second_record_does_not_show_whose_change_crosses_the_bound(tmp_path):
+    class TwoRecords(FedAvg):
+        def configure_train(self, *arguments):
+            sent = super().configure_train(*arguments)
+            sent[0].content["other"] = to_record(vector(0))
+            return sent
+
+    federation = Federation(tmp_path)
+    federation.set_on_clients(bound=4, max_weight=1)
+    encoding = ft.Encoding.compact(bound=4, max_weight=1)
+    assert_spoiled(federation, vector(2.5), inner=TwoRecords(), encoding=encoding)
+
+
+def test_a_weight_above_the_nodes_own_limit_drops_out(tmp_path, caplog):
+    federation = sending(tmp_path, [vector(1), vector(3), vector(4)], [1, 1, 2])
+    federation.set_on_clients(bound=4, max_weight=1)
+    assert federation.train(encoding=ft.Encoding.compact(bound=4, max_weight=1)) == vector(2)
+    assert "above this client's falkor-max-weight of 1" in caplog.text
 
 
 def cheat(monkeypatch, layout=None, **terms):
@@ -51,11 +81,6 @@ def cheat(monkeypatch, layout=None, **terms):
         return ft.Job(layout or honest_layout, servers, **honest | terms)
 
     monkeypatch.setattr(job_terms, "Job", job)
-
-
-def test_a_job_with_less_room_is_refused_before_training(tmp_path, monkeypatch):
-    cheat(monkeypatch, max_clients=101)
-    assert "falkor-max-clients is 100" in Federation(tmp_path, never).fail()
 
 
 @pytest.mark.parametrize(
@@ -66,33 +91,47 @@ def test_a_job_with_a_layout_of_the_serverapps_own_is_refused(tmp_path, monkeypa
     assert "not one that FalkorStrategy makes" in Federation(tmp_path, never).fail()
 
 
-@pytest.mark.parametrize("max_clients", [4, 100])
-@pytest.mark.parametrize("model", [0, 137_000, -137_000])
-def test_the_limit_on_values_is_the_same_for_every_job_and_small_count(
-    tmp_path, monkeypatch, max_clients, model
+def test_a_large_client_and_a_large_metric_count_in_full(tmp_path, monkeypatch):
+    cheat(monkeypatch, max_clients=101)
+    updates, figures = [vector(2e4, 0), vector(2e4, 1)], [{"mse": 2e5}] * 2
+    federation = sending(tmp_path, updates, [4000, 12_000], figures)
+    assert federation.train(vector(0, 0))["w"].tolist() == [2e4, 0.75]
+    assert federation.result.train_metrics_clientapp[1]["mse"] == 2e5
+
+
+@pytest.mark.parametrize(
+    ("update", "model"),
+    [
+        (vector(1e8), vector(0)),
+        (vector(0), vector(1e8)),
+        (vector(0), vector(complex(0, 1e8), dtype=torch.complex128)),
+        (vector(0, 0), vector(math.inf, 1e8)),
+        (vector(2**41, 0), vector(2**41, 1e8)),
+        (vector(1e300, dtype=torch.float64), vector(2**40)),
+        (vector(2**50, dtype=torch.int64), vector(0, dtype=torch.int64)),
+        (vector(2**50, dtype=torch.int64), vector(0)),
+    ],
+)
+def test_a_value_beyond_the_jobs_range_fails_the_round_and_shows_no_client(
+    tmp_path, caplog, update, model
 ):
-    cheat(monkeypatch, max_clients=max_clients)
-    values = [137_000, -137_000, 138_000, 138_000]
-    federation = sending(tmp_path, [vector(x) for x in values], [10_000, 10_000, 1, 10_000])
-    assert federation.train(vector(model)) == vector(0)
-    assert replied(federation) == [True, True, False, False]
+    assert_spoiled(sending(tmp_path, [update] * 4, COUNTS), model)
+    assert "do not fit the job" in caplog.text
+    assert "set falkor-fraction-bits" in caplog.text
 
 
-@pytest.mark.parametrize("model", [1e6, 1e7, 1e8, 1e9])
-def test_a_huge_model_does_not_sort_clients_by_their_counts(tmp_path, model):
-    federation = Federation(
-        tmp_path, lambda i, told, _: (vector(told["w"].item() / 2), {"num-examples": COUNTS[i]}), 4
-    )
-    federation.fail(vector(model))
-    assert replied(federation) == [False] * 4
+def test_nor_does_a_weight_beyond_it(tmp_path):
+    assert_spoiled(sending(tmp_path, [vector(0)] * 2, [1, 2**62]))
 
 
-def test_a_large_count_lowers_the_limit_by_tenfolds_and_the_log_names_the_cure(tmp_path, caplog):
-    federation = sending(tmp_path, [vector(20_000)] * 4, [1, 10_000, 10_001, 100_000])
-    federation.train()
-    assert replied(federation) == [True, True, False, False]
-    assert caplog.text.count("sent: 'w' reaches 20000") == 2
-    assert "within ±13743.9; lower its falkor-max-clients" in caplog.text
-    federation.set_on_clients(max_clients=4)
-    federation.train()
+def test_a_client_that_has_diverged_drops_out_whatever_the_range(tmp_path):
+    federation = sending(tmp_path, [vector(1), vector(3), vector(-(2**41))])
+    federation.set_on_clients(fraction_bits=0)
+    assert federation.train(encoding=ft.Encoding(0)) == vector(2)
+    assert replied(federation) == [True, True, False]
+
+
+def test_a_model_at_the_limit_of_divergence_does_not_sort_clients_by_their_changes(tmp_path):
+    federation = Federation(tmp_path)
+    assert federation.train(vector(2**40 - 1, dtype=torch.float64))["w"] == 2**40
     assert all(replied(federation))

@@ -77,10 +77,7 @@ def test_a_trained_batch_norm(tmp_path):
 )
 @pytest.mark.parametrize("inner", [flower.FedAvg, flower.FedAvgM])
 def test_equal_updates_come_back_exactly(tmp_path, update, weights, inner):
-    room = {"max_clients": len(weights), "max_weight": max(map(int, weights))}
-    mean = mean_of(
-        tmp_path, [update] * len(weights), weights, room, inner=inner(fraction_evaluate=0)
-    )
+    mean = mean_of(tmp_path, [update] * len(weights), weights, inner=inner(fraction_evaluate=0))
     torch.testing.assert_close(mean, update, rtol=0, atol=0)
 
 

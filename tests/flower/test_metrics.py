@@ -16,7 +16,7 @@ NUMBERS = st.floats(-1e6, 1e6) | st.integers(-(10**6), 10**6)
 
 
 def summed(figures, counts=COUNTS):
-    return sum(metrics.pack(each, n, 2**48) for each, n in zip(figures, counts, strict=True))
+    return sum(metrics.pack(each, n, len(counts)) for each, n in zip(figures, counts, strict=True))
 
 
 def looks_random(words):
@@ -38,6 +38,7 @@ def test_a_bad_metric_costs_only_itself(tmp_path, caplog):
     found = dict(federation.result.train_metrics_clientapp[1])
     assert found == pytest.approx(expected, nan_ok=True)
     assert "the metrics ['long'] are left out" in caplog.text
+    assert "the metric 'time' will be NaN, as it is 1e+30 here" in caplog.text
 
 
 def test_metrics_of_different_names_cost_no_update(tmp_path, caplog):

@@ -21,10 +21,13 @@ def update_of(reply: Message, layout: Layout) -> dict[str, Tensor]:
 def metrics_of(reply: Message, weight_key: str) -> tuple[metrics.Metrics, int]:
     """Return the reply's metrics, and apart from them its weight."""
     records = list(_content(reply).metric_records.values())
+    records = [record for record in records if weight_key in record]  # a mod may add its own
     if len(records) != 1:
-        raise EncodingError(f"a reply needs one MetricRecord, not {len(records)}")
+        raise EncodingError(
+            f"a reply needs one MetricRecord with {weight_key!r}, not {len(records)}"
+        )
     figures = dict(records[0])
-    weight = figures.pop(weight_key, None)
+    weight = figures.pop(weight_key)
     if not isinstance(weight, int | float) or weight % 1 != 0:
         raise EncodingError(f"the reply's metric {weight_key!r} must be a whole number: {weight}")
     return figures, checked_integer(weight_key, int(weight), 0, 2**62, EncodingError)

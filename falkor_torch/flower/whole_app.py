@@ -1,67 +1,58 @@
 """Makes a mod cover all of any ClientApp that lists it anywhere.
 
 The ServerApp chooses which function a message goes to, and Flower calls no mod of another function.
-Nor does it tell a mod where it was listed. So this hooks into `ClientApp` itself, and leaves alone
-every app that does not list the mod.
+An app's lifespan and its earlier mods are outside a mod, too. So this hooks into `ClientApp`
+itself, and leaves alone every app that does not list the mod.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextvars import ContextVar
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp, client_app
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
-
-@dataclass
-class FailedApp:
-    """What the mod gets in place of a function, when the app has raised outside of the mod."""
-
-    error: Exception
-
-    def __call__(self, message: Message, context: Context) -> Message:
-        """Fail as the function would have."""
-        raise self.error
+_MARK = "_a_function_lists_falkor_mod"
+_is_covered = ContextVar("is_covered", default=False)
 
 
-def cover_whole_apps(mod: Mod) -> None:
-    """Install the hooks."""
-    _hoist_from_functions(mod)
-    _catch_outer_errors(mod)
+def is_covered() -> bool:
+    """Tell whether the caller runs inside the outermost mod."""
+    return _is_covered.get()
 
 
-def _hoist_from_functions(mod: Mod) -> None:
-    get_decorator = client_app._get_decorator
+def cover_whole_apps(listed: Mod, outermost: Mod) -> None:
+    """Run `outermost` around each app that has `listed` among its mods, or a function's."""
+    get_decorator, call = client_app._get_decorator, ClientApp.__call__
 
     @functools.wraps(get_decorator)
-    def hoisting(
+    def marking(
         app: ClientApp, category: str, action: str, mods: list[Mod] | None
     ) -> Callable[[ClientAppCallable], ClientAppCallable]:
-        if mod in (mods or []) and mod not in app._mods:
-            app._mods = [*app._mods, mod]
-            for name, function in app._registered_funcs.items():
-                app._registered_funcs[name] = _behind(mod, function)
-        return get_decorator(app, category, action, [each for each in mods or [] if each != mod])
+        if listed in map(_unwrapped, mods or []):
+            setattr(app, _MARK, True)
+        return get_decorator(app, category, action, mods)
 
-    client_app._get_decorator = hoisting
-
-
-def _catch_outer_errors(mod: Mod) -> None:
-    """Flower would send the text of an error in the app's lifespan, which is outside every mod."""
-    call = ClientApp.__call__
-
-    @functools.wraps(call)
-    def catching(app: ClientApp, message: Message, context: Context) -> Message:
+    def call_covered(app: ClientApp, message: Message, context: Context) -> Message:
+        token = _is_covered.set(True)
         try:
             return call(app, message, context)
-        except Exception as error:
-            if mod not in app._mods:
-                raise
-            return mod(message, context, FailedApp(error))
+        finally:
+            _is_covered.reset(token)
 
-    ClientApp.__call__ = catching  # type: ignore[method-assign, assignment]
+    @functools.wraps(call)
+    def covering(app: ClientApp, message: Message, context: Context) -> Message:
+        is_marked = hasattr(app, _MARK) or listed in map(_unwrapped, app._mods)
+        if is_marked and not is_covered():  # as it is when one app calls another
+            return outermost(message, context, functools.partial(call_covered, app))
+        return call(app, message, context)
+
+    client_app._get_decorator = marking
+    ClientApp.__call__ = covering  # type: ignore[method-assign, assignment]
 
 
-def _behind(mod: Mod, function: ClientAppCallable) -> ClientAppCallable:
-    return lambda message, context: mod(message, context, function)
+def _unwrapped(mod: Mod) -> object:
+    inner = inspect.unwrap(mod)
+    return _unwrapped(inner.func) if isinstance(inner, functools.partial) else inner

@@ -53,6 +53,12 @@ class Federation(Nodes):
         self.exchanges.append((message, super().answer(message)))
         return self.exchanges[-1][1]
 
+    def intercept(self, mod):
+        """Put a mod between the link and the app."""
+        app = self.app
+        self.app = lambda message, context: mod(message, context, app)
+        return self
+
     def config(self, node):
         return self.contexts[node].node_config
 

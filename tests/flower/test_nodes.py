@@ -137,7 +137,7 @@ def test_a_client_that_is_quietly_told_otherwise_is_not_summed_with_the_rest(tmp
     def train(index, *_):
         return vector(index), {"num-examples": 1}
 
-    federation = Federation(tmp_path, train, mods=[on_the_way, falkor_mod])
+    federation = Federation(tmp_path, train).intercept(on_the_way)
     strategy = FalkorStrategy(FedAvg(fraction_evaluate=0), min_clients=2, helpers=2)
     result = strategy.start(federation, to_record(vector(0)), 1, 20, ConfigRecord({"lr": 1}))
     assert result.arrays["w"].numpy() == 1.5

@@ -11,7 +11,7 @@ from flwr.serverapp import strategy as flower
 
 import falkor_torch as ft
 from benchmarks.flower_nodes import Nodes
-from falkor_torch.flower import FalkorStrategy, falkor_mod, messages, to_record, to_state_dict
+from falkor_torch.flower import FalkorStrategy, messages, to_record, to_state_dict
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, never, sending
 from tests.tools import ROOT
@@ -242,7 +242,7 @@ def test_a_malformed_reply_costs_only_its_client(tmp_path, damage):
             damage(reply.content)
         return reply
 
-    assert Federation(tmp_path, mods=[damaging, falkor_mod]).train()["w"] == 1.5
+    assert Federation(tmp_path).intercept(damaging).train()["w"] == 1.5
 
 
 def test_a_flipped_bit_fails_the_round(tmp_path):
@@ -254,7 +254,7 @@ def test_a_flipped_bit_fails_the_round(tmp_path):
             reply.content = messages.content_with(share, roster=b"", ticket=b"")
         return reply
 
-    assert "failed its check" in Federation(tmp_path, mods=[flipping, falkor_mod]).fail()
+    assert "failed its check" in Federation(tmp_path).intercept(flipping).fail()
 
 
 def test_the_code_in_the_docs_runs(tmp_path):

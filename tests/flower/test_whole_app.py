@@ -1,12 +1,14 @@
 """Wherever an app lists the mod, none of its functions replies in the clear."""
 
+import functools
+
 import pytest
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from falkor_torch.flower import falkor_mod
-from tests.flower.federation import Federation
+from tests.flower.federation import Federation, never
 
 TYPES = ["evaluate", "query.count", "train", "query", "train.tune"]
 
@@ -68,12 +70,31 @@ def test_an_error_in_the_lifespan_stays_on_its_node(tmp_path, caplog, at_the_end
     assert reason == "its update failed; the cause is in that node's own log"
 
 
-def test_a_helper_does_not_answer_what_an_earlier_mod_has_refused(tmp_path):
-    def veto(message, context, call_next):
-        if "cohort" in message.content["falkor"]:
-            raise PermissionError("not on Sundays")
-        return call_next(message, context)
+@pytest.mark.parametrize("mod", [falkor_mod, functools.partial(falkor_mod)])
+def test_a_mod_of_the_app_runs_inside_that_of_a_function(tmp_path, mod):
+    def count_rows(message, context, call_next):
+        reply = call_next(message, context)
+        reply.content["stats"] = MetricRecord({"rows": 617})
+        return reply
 
-    failure = Federation(tmp_path, mods=[veto, falkor_mod]).fail()
-    assert "gave no share" in failure
-    assert "Sundays" not in failure
+    federation = Federation(tmp_path)
+    federation.app = ClientApp(mods=[count_rows])
+    federation.app.train(mods=[mod])(report)
+    federation.app.evaluate()(report)
+    federation.train(inner=FedAvg())
+    assert federation.result.evaluate_metrics_clientapp[1]["loss"] == pytest.approx(8 / 6)
+    assert not any(reply.content.metric_records for _, reply in federation.exchanges)
+
+
+def test_a_mod_that_cannot_cover_the_app_refuses(tmp_path):
+    federation = Federation(tmp_path, never, mods=[lambda *arguments: falkor_mod(*arguments)])
+    assert "list it itself" in federation.fail(inner=FedAvg(), helper_timeout=0.05)
+    assert all(reply.has_error() for _, reply in federation.exchanges)
+
+
+def test_an_app_with_no_function_for_training(tmp_path):
+    federation = Federation(tmp_path)
+    federation.app = ClientApp(mods=[falkor_mod])
+    federation.app.evaluate()(report)
+    federation.train(inner=FedAvg(fraction_train=0))
+    assert federation.result.evaluate_metrics_clientapp[1]["loss"] == pytest.approx(8 / 6)

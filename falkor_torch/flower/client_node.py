@@ -1,9 +1,10 @@
 """What a SuperNode answers when it holds private data."""
 
-import copy
+import time
 from collections.abc import Callable
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message, Metadata, RecordDict
+from flwr.app.message import make_message
 from flwr.clientapp.typing import ClientAppCallable
 
 from falkor_torch.aggregation import Client, Job, Round, Spending, Upload
@@ -75,12 +76,23 @@ def _check_request(message: Message, job: Job, config: ClientConfig) -> None:
 
 
 def _for_the_app(message: Message) -> Message:
-    """Return a copy without our record, which the app may change as it likes."""
-    instruction = copy.copy(message)
-    instruction.content = RecordDict(
+    """Return a copy that the app may change, without our record or what is not in the binding."""
+    sent = message.metadata
+    metadata = Metadata(
+        run_id=sent.run_id,
+        message_id="",
+        src_node_id=sent.src_node_id,
+        dst_node_id=sent.dst_node_id,
+        reply_to_message_id=sent.reply_to_message_id,
+        group_id=sent.group_id,
+        created_at=time.time(),  # with 0, the app's reply would have expired
+        ttl=sent.ttl,
+        message_type=sent.message_type,
+    )
+    content = RecordDict(
         {key: record.copy() for key, record in message.content.items() if key != messages.RECORD}
     )
-    return instruction
+    return make_message(metadata, content)
 
 
 def _plain_upload(

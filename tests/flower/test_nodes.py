@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,26 @@ def test_a_client_that_is_quietly_told_otherwise_is_not_summed_with_the_rest(tmp
     strategy = FalkorStrategy(FedAvg(fraction_evaluate=0), min_clients=2, helpers=2)
     result = strategy.start(federation, to_record(vector(0)), 1, 20, ConfigRecord({"lr": 1}))
     assert result.arrays["w"].numpy() == 1.5
+
+
+def test_the_app_is_not_shown_what_differs_from_one_message_to_the_next(tmp_path):
+    seen = set()
+
+    def on_the_way(message, context, call_next):
+        message.metadata.created_at -= 1000
+        reply = call_next(message, context)
+        assert reply.metadata.reply_to_message_id == message.metadata.message_id
+        assert reply.metadata.dst_task_id == message.metadata.src_task_id is not None
+        return reply
+
+    def look(message, context, call_next):
+        sent = message.metadata
+        seen.add((sent.message_id, sent.src_task_id, sent.dst_task_id, sent.created_at >= start))
+        return call_next(message, context)
+
+    start = time.time()
+    assert Federation(tmp_path, mods=[look, falkor_mod]).intercept(on_the_way).train() == vector(1)
+    assert seen == {("", None, None, True)}
 
 
 def test_each_client_chooses_the_metric_that_weights_it(tmp_path):

@@ -47,7 +47,7 @@ class Aggregator:
         if job.needs_model and len(instructions[0].content.array_records) != 1:
             raise ArgumentError(
                 'with privacy= and updates="models", clients must be sent the model as the only '
-                'ArrayRecord; send just that, or have them reply with updates="changes"'
+                "ArrayRecord; have the inner strategy send just that"
             )
         tickets = [server.ticket(number), *self._helpers.tickets(grid, job, number)]
         request = messages.content(

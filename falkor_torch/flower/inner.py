@@ -6,6 +6,7 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, Strategy
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
+from falkor_torch.aggregation.options import Updates
 from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ArgumentError
 from falkor_torch.flower import arrays
@@ -49,11 +50,16 @@ def check_strategy(strategy: object, mean_only: bool) -> None:
 
 
 def settle(
-    stepped: ArrayRecord, mean: StateDict, as_record: ArrayRecord, buffers: Collection[str]
+    stepped: ArrayRecord,
+    mean: StateDict,
+    as_record: ArrayRecord,
+    buffers: Collection[str],
+    updates: Updates | None,
 ) -> ArrayRecord:
     """Put the mean in place of what is not a parameter, and restore the model's dtypes.
 
     Flower's optimisers would turn a variance negative, and its averaging a counter into a float.
+    Noise can make the mean of variances negative too, which only a change to them may be.
     """
     settled = ArrayRecord()
     for name, array in stepped.items():
@@ -61,7 +67,9 @@ def settle(
             settled[name] = array
             continue
         dtype = mean[name].dtype
-        if not arrays.is_float(dtype) or name in buffers or name.endswith(_STATISTICS):
+        if name.endswith("running_var") and dtype.is_floating_point and updates != "changes":
+            settled[name] = arrays.to_array(mean[name].clamp(min=0))
+        elif not arrays.is_float(dtype) or name in buffers or name.endswith(_STATISTICS):
             settled[name] = as_record[name]
         elif array.dtype != as_record[name].dtype:
             settled[name] = arrays.to_array(arrays.view(name, array).to(dtype))

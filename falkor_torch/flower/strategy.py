@@ -156,7 +156,8 @@ class FalkorStrategy(Strategy):
         reply = Message(content, reply_to=pending.instruction)
         kept = ArrayRecord(dict(record))  # from a strategy that empties what it is given
         stepped, aggregated = self.strategy.aggregate_train(server_round, [reply])
-        return stepped and inner.settle(stepped, mean, kept, self._buffers), aggregated
+        settled = stepped and inner.settle(stepped, mean, kept, self._buffers, self._terms.updates)
+        return settled, aggregated
 
     @override
     def configure_evaluate(

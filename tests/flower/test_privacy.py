@@ -54,6 +54,14 @@ def test_every_server_adds_its_noise(tmp_path):
     assert noise.std().item() == pytest.approx(math.sqrt(3), rel=0.05)
 
 
+@pytest.mark.parametrize("updates", ["models", "changes"])
+def test_noise_leaves_no_variance_negative(tmp_path, updates):
+    model = {"1.running_var": torch.zeros(99)}
+    found = limited(sending(tmp_path, [model] * 2)).train(model, privacy=FAINT, updates=updates)
+    assert found["1.running_var"].max() > 0
+    assert (found["1.running_var"].min() == 0) == (updates == "models")
+
+
 def fails():
     raise ValueError("a bad record")
 

@@ -62,7 +62,8 @@ class Aggregator:
             instruction.content = RecordDict({**instruction.content, **request})
         round_ = binding.round_of(instructions[0], job, self._helpers.run_digest)
         self._rounds_opened += 1
-        return OpenRound(Funnel(round_), server, self._helpers)
+        sampled = [instruction.metadata.dst_node_id for instruction in instructions]
+        return OpenRound(Funnel(round_), server, self._helpers, sampled)
 
     def _check_can_finish(self, clients: int) -> None:
         """Refuse a round before anyone trains for it in vain."""
@@ -90,10 +91,17 @@ class Aggregator:
 
 
 class OpenRound:
-    """One vector of memory, however many clients reply."""
+    """One vector of memory, however many clients reply.
 
-    def __init__(self, funnel: Funnel, server: Server, helpers: Helpers) -> None:
+    Attributes:
+        left_out: Why each sampled node is not in the sum so far.
+    """
+
+    def __init__(
+        self, funnel: Funnel, server: Server, helpers: Helpers, sampled: Iterable[int]
+    ) -> None:
         self.job = server.job
+        self.left_out = dict.fromkeys(sampled, "it did not reply")
         self._funnel = funnel
         self._server = server
         self._helpers = helpers
@@ -107,9 +115,8 @@ class OpenRound:
                 self._add(reply)
                 self._helpers.note_client(reply.metadata.src_node_id)
             except ProtocolError as error:
-                fault = f"{messages.sender(reply)} was left out: {error}"
-                logger.warning("Falkor: %s", fault)
-                self._last_fault = f". Last, {fault}"
+                logger.warning("Falkor: %s was left out: %s", messages.sender(reply), error)
+                self._leave_out(reply, str(error))
             del reply  # before the next is pulled
 
     def finish(self, grid: Grid) -> tuple[Result, metrics.Metrics]:
@@ -144,10 +151,15 @@ class OpenRound:
             )
         return result, figures or {}
 
+    def _leave_out(self, reply: Message, reason: str) -> None:
+        self._last_fault = f". Last, {messages.sender(reply)} was left out: {reason}"
+        if (node := reply.metadata.src_node_id) in self.left_out:
+            self.left_out[node] = reason
+
     def _add(self, reply: Message) -> None:
         upload, sealed = messages.vector(reply, Upload), messages.field(reply, "enrolments", list)
         if upload.abstains:
-            self._last_fault = f". Last, {messages.sender(reply)} abstained, with a weight of 0"
+            self._leave_out(reply, "it abstained, with a weight of 0")
             return
         enrolments = [Enrolment.from_bytes(each) for each in sealed if isinstance(each, bytes)]
         expected = [(upload.client, server.id) for server in self.job.servers]
@@ -156,5 +168,6 @@ class OpenRound:
         self._helpers.check_admitted(upload.client)
         self._server.enrol(enrolments[0])
         self._funnel.add(upload)
+        self.left_out.pop(reply.metadata.src_node_id, None)
         for for_one_server, enrolment in zip(self._enrolments, sealed, strict=True):
             for_one_server.append(enrolment)

@@ -47,6 +47,16 @@ class Helpers:
         """Their public keys, in an order that does not depend on who answered first."""
         return sorted(self._found, key=lambda identity: identity.id)
 
+    @property
+    def min_clients(self) -> int:
+        """The smallest cohort that all of them unmask."""
+        return max(helper.min_clients for helper in self._found.values())
+
+    @property
+    def max_clients(self) -> int:
+        """The length of the shortest roster."""
+        return min(len(helper.roster) for helper in self._found.values())
+
     def doubt(self) -> None:
         """Look for them anew next time: one may be back under another node id, or roster."""
         self._stale = True

@@ -49,6 +49,21 @@ def check_strategy(strategy: object, mean_only: bool) -> None:
         )
 
 
+def check_can_evaluate(strategy: Strategy, clients: int, min_clients: int) -> None:
+    """Refuse a strategy that would sample too few for evaluation, though there are enough."""
+    if not isinstance(strategy, FedAvg) or not strategy.fraction_evaluate:
+        return
+    if type(strategy).configure_evaluate is not FedAvg.configure_evaluate:
+        return
+    sampled = max(int(clients * strategy.fraction_evaluate), strategy.min_evaluate_nodes)
+    if sampled < min_clients <= clients:
+        raise ArgumentError(
+            f"every evaluation would fail, as {type(strategy).__name__} samples {sampled:,} of "
+            f"{clients:,} clients for it and a cohort needs {min_clients:,}; give it "
+            f"min_evaluate_nodes={min_clients}, or fraction_evaluate=0"
+        )
+
+
 def settle(
     stepped: ArrayRecord,
     mean: StateDict,

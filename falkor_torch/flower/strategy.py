@@ -1,5 +1,6 @@
 """The one line that a ServerApp needs."""
 
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,9 @@ class FalkorStrategy(Strategy):
 
     Attributes:
         failures: Why each round of training that failed did so, by its number.
+        evaluation_failures: The same for evaluation.
+        left_out: For each round of training, by node id, why a sampled node is not in its sum.
+        evaluation_left_out: The same for evaluation.
     """
 
     def __init__(
@@ -100,7 +104,10 @@ class FalkorStrategy(Strategy):
     ) -> Result:
         """Run `Strategy.start` as a new job, and add each reply to the sum as it arrives.
 
+        If only every evaluation failed, it warns and returns the trained model.
+
         Raises:
+            ArgumentError: The inner strategy would never sample enough clients for evaluation.
             ProtocolError: Every round failed.
         """
         privacy = self._terms.privacy
@@ -110,10 +117,16 @@ class FalkorStrategy(Strategy):
                 "rounds; run fewer, or give Privacy more"
             )
         self._begin_run()
+        self._must_check_evaluation = privacy is None
         streaming = Streaming(grid, self._replies_a_pull)
         result = super().start(streaming, initial_arrays, num_rounds, *arguments, **options)
         if self._last_failure and not self._has_opened:
             raise ProtocolError(f"every round of the run failed. The last: {self._last_failure}")
+        if self.evaluation_failures and not self._has_evaluated:  # raising would lose the model
+            *_, last = self.evaluation_failures.values()
+            warning = f"every evaluation of the run failed. The last: {last}"
+            logger.error("Falkor: %s", warning)
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return result
 
     @override
@@ -130,9 +143,9 @@ class FalkorStrategy(Strategy):
         self._pending = None
         template = self._template_of(arrays)
         try:
-            sent = self.strategy.configure_train(
-                server_round, for_numpy(arrays), config, self._clients(grid)
-            )
+            clients = self._clients(grid)
+            self._check_evaluation_once(clients)
+            sent = self.strategy.configure_train(server_round, for_numpy(arrays), config, clients)
             return self._open(self._training, server_round, template, list(sent), grid)
         except ProtocolError as error:
             self._fail_training(server_round, error)
@@ -145,6 +158,7 @@ class FalkorStrategy(Strategy):
         pending, self._pending = self._pending, None
         if pending is None:
             return None, None
+        self.left_out[server_round] = pending.round.left_out
         try:
             mean, figures = self._finish(pending, replies)
         except (ProtocolError, IntegrityError) as error:
@@ -172,7 +186,7 @@ class FalkorStrategy(Strategy):
             )
             return self._open(self._evaluation, server_round, {}, list(sent), grid)
         except ProtocolError as error:
-            self._fail(f"round {server_round} has no evaluation", error)
+            self._fail_evaluation(server_round, error)
             return []
 
     @override
@@ -182,17 +196,23 @@ class FalkorStrategy(Strategy):
         pending, self._pending = self._pending, None
         if pending is None:
             return None
+        self.evaluation_left_out[server_round] = pending.round.left_out
         try:
             _, figures = self._finish(pending, replies)
         except (ProtocolError, IntegrityError) as error:
-            self._fail(f"round {server_round} has no evaluation", error)
+            self._fail_evaluation(server_round, error)
             return None
+        self._has_evaluated = True
         reply = Message(RecordDict({"metrics": figures}), reply_to=pending.instruction)
         return self.strategy.aggregate_evaluate(server_round, [reply])
 
     def _begin_run(self) -> None:
         self.failures: dict[int, str] = {}
-        self._last_failure, self._has_opened = "", False
+        self.evaluation_failures: dict[int, str] = {}
+        self.left_out: dict[int, dict[int, str]] = {}
+        self.evaluation_left_out: dict[int, dict[int, str]] = {}
+        self._last_failure = ""
+        self._has_opened = self._has_evaluated = self._must_check_evaluation = False
         self._helpers = Helpers(self.helpers, self._helper_timeout)
         self._training = Aggregator(self._helpers, self._terms, self._weight_key)
         for_metrics = JobTerms(self.min_clients, Encoding())
@@ -201,6 +221,16 @@ class FalkorStrategy(Strategy):
     def _clients(self, grid: Grid) -> Grid:
         self._helpers.find(grid)
         return ClientsOnly(grid, self._helpers.nodes)
+
+    def _check_evaluation_once(self, clients: Grid) -> None:
+        if self._must_check_evaluation:
+            self._must_check_evaluation = False
+            connected = len(list(clients.get_node_ids()))
+            inner.check_can_evaluate(
+                self.strategy,
+                max(connected, self._helpers.max_clients),  # the rest may still connect
+                max(self.min_clients, self._helpers.min_clients),
+            )
 
     def _template_of(self, model: ArrayRecord) -> StateDict:
         if not model or metrics.KEY in model:
@@ -235,6 +265,10 @@ class FalkorStrategy(Strategy):
     def _fail_training(self, number: int, error: Exception) -> None:
         self.failures[number] = str(error)
         self._fail(f"round {number} failed, and the model is unchanged", error)
+
+    def _fail_evaluation(self, number: int, error: Exception) -> None:
+        self.evaluation_failures[number] = str(error)
+        self._fail(f"round {number} has no evaluation", error)
 
     def _fail(self, outcome: str, error: Exception) -> None:
         logger.error("Falkor: %s: %s", outcome, error)

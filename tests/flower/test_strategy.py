@@ -185,6 +185,38 @@ def test_nobody_trains_for_a_round_that_is_too_small(tmp_path, floor, min_client
     assert not federation.requests("upload")
 
 
+@pytest.mark.parametrize(("floor", "min_clients"), [(2, 3), (3, 2)])
+def test_nobody_trains_if_no_evaluation_could_finish(tmp_path, floor, min_clients):
+    federation = Federation(tmp_path, never, clients=4, floor=floor)
+    with pytest.raises(ft.ArgumentError, match=r"samples 2 of 4 .* min_evaluate_nodes=3"):
+        federation.train(inner=flower.FedAvg(fraction_evaluate=0.5), min_clients=min_clients)
+
+
+def test_a_run_whose_evaluations_all_fail_warns_and_keeps_its_model(tmp_path):
+    federation = Federation(tmp_path, clients=6)
+    for node in federation.clients[3:]:  # which might have connected later
+        federation.state.delete_node("owner", node)
+    with pytest.warns(RuntimeWarning, match="every evaluation of the run failed.*were sampled"):
+        model = federation.train(None, 2, flower.FedAvg(fraction_evaluate=0.5), min_clients=3)
+    assert model == vector(2)
+    assert list(federation.strategy.evaluation_failures) == [1, 2]
+    assert not federation.strategy.failures
+
+
+def test_the_strategy_records_who_was_left_out(tmp_path):
+    federation = sending(tmp_path, [vector(1)] * 5, [1, 1, 0, -1, 1])
+    *_, abstaining, failing, silent = federation.clients
+    federation.silent.add(silent)
+    strategy = FalkorStrategy(flower.FedAvg(), min_clients=2, helpers=2)
+    strategy.start(federation, to_record(vector(0)), 1, 0.05)
+    assert strategy.left_out[1] == {
+        abstaining: "it abstained, with a weight of 0",
+        failing: "its update failed; the cause is in that node's own log",
+        silent: "it did not reply",
+    }
+    assert strategy.evaluation_left_out == {1: {silent: "it did not reply"}}
+
+
 def test_a_run_that_only_evaluates(tmp_path):
     federation = Federation(tmp_path, never)
     federation.train(inner=flower.FedAvg(fraction_train=0))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
@@ -91,7 +92,7 @@ class Aggregator:
 
 
 class OpenRound:
-    """One vector of memory, however many clients reply.
+    """The same memory, however many clients reply.
 
     Attributes:
         left_out: Why each sampled node is not in the sum so far.
@@ -110,9 +111,10 @@ class OpenRound:
 
     def add(self, replies: Iterable[Message]) -> None:
         """Sum the uploads. Any other reply costs only its own client."""
+        room = torch.empty(self.job.words, dtype=torch.int64, device="cpu")  # new pages are slow
         for reply in replies:
             try:
-                self._add(reply)
+                self._add(reply, room)
                 self._helpers.note_client(reply.metadata.src_node_id)
             except ProtocolError as error:
                 logger.warning("Falkor: %s was left out: %s", messages.sender(reply), error)
@@ -156,8 +158,9 @@ class OpenRound:
         if (node := reply.metadata.src_node_id) in self.left_out:
             self.left_out[node] = reason
 
-    def _add(self, reply: Message) -> None:
-        upload, sealed = messages.vector(reply, Upload), messages.field(reply, "enrolments", list)
+    def _add(self, reply: Message, room: torch.Tensor) -> None:
+        upload = messages.vector(reply, Upload, room)
+        sealed = messages.field(reply, "enrolments", list)
         if upload.abstains:
             self._leave_out(reply, "it abstained, with a weight of 0")
             return

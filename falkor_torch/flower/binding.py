@@ -4,6 +4,7 @@ Otherwise a ServerApp could tell all but one to train for no steps, and read tha
 the mean.
 """
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Collection, Sequence
@@ -19,6 +20,7 @@ from flwr.app import (
 )
 
 from falkor_torch.aggregation import Job, Round, Ticket
+from falkor_torch.aggregation.round import starts_of
 from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ProtocolError
 from falkor_torch.flower import arrays, messages
@@ -30,16 +32,21 @@ def round_of(instruction: Message, job: Job, run_digest: bytes) -> Round:
     if not tickets:
         raise ProtocolError("the round has no tickets, so a helper could answer it twice")
     is_evaluation = instruction.metadata.message_type.startswith(MessageType.EVALUATE)
-    return job.round(
+    context = round_context(
+        instruction, run_digest, messages.field(instruction, "own_config", list)
+    )
+    model = _model_of(instruction, job)
+    round_ = job.round(
         messages.field(instruction, "round", int),
-        round_context(instruction, run_digest, messages.field(instruction, "own_config", list)),
-        model=model_of(instruction, job) or None,
+        context,
+        model=context if model else None,  # which has hashed the model already
         tickets=tickets,
         kind="evaluation" if is_evaluation else "training",
     )
+    return dataclasses.replace(round_, starts=starts_of(job, model)) if model else round_
 
 
-def model_of(instruction: Message, job: Job) -> StateDict:
+def _model_of(instruction: Message, job: Job) -> StateDict:
     """Return what is taken off the updates. Of several records, the app might load another."""
     records = list(instruction.content.array_records.values())
     if job.updates == "changes" or len(records) != 1:

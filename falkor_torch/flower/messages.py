@@ -86,12 +86,14 @@ def job(message: Message) -> Job:
     return found
 
 
-def vector(message: Message, kind: type[Vector]) -> Vector:
-    """Return the vector of `content_with`."""
+def vector(message: Message, kind: type[Vector], room: torch.Tensor | None = None) -> Vector:
+    """Return the vector of `content_with`, with its words in `room` if they are just that many."""
     head = kind.from_bytes(field(message, "vector", bytes))
-    pieces = message.content.array_records.get(_WORDS, ArrayRecord()).values()
+    sent = message.content.array_records.get(_WORDS, ArrayRecord()).values()
     try:
-        words = np.concatenate([np.frombuffer(piece.data, np.int64) for piece in pieces])
+        pieces = [np.frombuffer(piece.data, np.int64) for piece in sent]
+        out = room.numpy() if room is not None and len(room) == sum(map(len, pieces)) else None
+        words = np.concatenate(pieces, out=out)
     except ValueError:
         raise ProtocolError(f"the {kind.KIND}'s words are missing or cut short") from None
     return dataclasses.replace(head, words=torch.from_numpy(words))

@@ -5,7 +5,6 @@ If a client dropped out beyond that range, the ServerApp could search for its co
 So it drops out only at limits that no job moves, and otherwise spoils the round.
 """
 
-import contextlib
 import math
 import secrets
 
@@ -84,8 +83,10 @@ def _extreme(floats: Tensor) -> float:
 def _starts_near_the_limit(instruction: Message) -> bool:
     for record in instruction.content.array_records.values():
         for name, array in record.items():
-            with contextlib.suppress(EncodingError):  # not numbers
+            try:
                 sizes = change_of(arrays.view(name, array)).double().abs()
-                if (sizes.isfinite() & (sizes > _DIVERGED / 2)).any():
-                    return True
+            except Exception:  # the app may be able to read it all the same
+                return True
+            if (sizes.isfinite() & (sizes > _DIVERGED / 2)).any():
+                return True
     return False

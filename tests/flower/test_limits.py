@@ -1,13 +1,15 @@
 """Whether a client replies does not depend on any limit that the ServerApp chooses."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
+from flwr.app import RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 import falkor_torch as ft
-from falkor_torch.flower import job_terms, messages, metrics, to_record
+from falkor_torch.flower import job_terms, limits, messages, metrics, to_record
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, never, sending
 
@@ -131,7 +133,12 @@ def test_a_client_that_has_diverged_drops_out_whatever_the_range(tmp_path):
     assert replied(federation) == [True, True, False]
 
 
-def test_a_model_at_the_limit_of_divergence_does_not_sort_clients_by_their_changes(tmp_path):
-    federation = Federation(tmp_path)
-    assert federation.train(vector(2**40 - 1, dtype=torch.float64))["w"] == 2**40
-    assert all(replied(federation))
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_a_model_at_the_limit_of_divergence_does_not_sort_clients_by_their_changes(is_readable):
+    model = to_record(vector(2**40 - 1, dtype=torch.float64))
+    if not is_readable:
+        model["w"].data = b"another format"
+    instruction = SimpleNamespace(content=RecordDict({"arrays": model}))
+    limits.check_not_diverged(vector(2**40 + 1, dtype=torch.float64), instruction)
+    with pytest.raises(ft.EncodingError, match="reaches nan"):
+        limits.check_not_diverged(vector(2**41, math.nan), instruction)

@@ -21,13 +21,13 @@ struct Scale {
   double unit_error;  // of a mean, if each client is off by one
 };
 
-// The start minus a mean change that is off by up to `error`. Only rounding may part that from 0,
-// or put it on the far side, and a variance must not turn negative by that.
-double after_change(double start, double change, double error) {
+// The start minus a mean change that is off by up to `error`. Rounding must not carry it across 0,
+// or a variance could turn negative. Where it is not at random, it must not fill a zero either.
+double after_change(double start, double change, double error, bool rounded_at_random) {
   const double mean = start - change;
   const bool near_zero = std::fabs(mean) <= error + (std::fabs(start) * 0x1p-50);
-  const bool has_come_there = std::fabs(start) > 2 * error || mean * start < 0;
-  return near_zero && has_come_there ? 0 : mean;
+  const bool has_landed = !rounded_at_random && std::fabs(start) > 2 * error;
+  return near_zero && (has_landed || mean * start < 0) ? 0 : mean;
 }
 
 // Where the means of a segment go, from its number `first` on.
@@ -39,12 +39,13 @@ class Means {
         start_(segment.start != nullptr ? static_cast<const Float*>(segment.start) + first
                                         : nullptr),
         divisor_(scale.divisor),
-        error_(segment.paired ? scale.unit_error : scale.unit_error / 2) {}
+        error_(segment.paired ? scale.unit_error : scale.unit_error / 2),
+        paired_(segment.paired) {}
 
   void set(size_t i, double sum) const {
     const double mean = sum / divisor_;
-    means_[i] =
-        static_cast<Float>(start_ != nullptr ? after_change(start_[i], mean, error_) : mean);
+    means_[i] = static_cast<Float>(
+        start_ != nullptr ? after_change(start_[i], mean, error_, paired_) : mean);
   }
 
  private:
@@ -52,6 +53,7 @@ class Means {
   const Float* start_;
   double divisor_;
   double error_;
+  bool paired_;
 };
 
 template <class Float>

@@ -39,6 +39,7 @@ class Admission:
             only_in_store = store.revoked() - self._file()
             if only_in_store and self._on_roster(only_in_store):
                 self._file.add(only_in_store)
+            store.revoke(self._file() - store.revoked())
 
     def revoke(self, clients: ClientSet) -> None:
         """Keep clients out for good."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from falkor_torch.aggregation.round_id import RoundId, check_same_job
 from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.errors import ArgumentError, ProtocolError, check_type
+from falkor_torch.mpc.optimizers import extreme
 
 if TYPE_CHECKING:
     from falkor_torch.aggregation.job import Job
@@ -97,6 +99,11 @@ def starts_of(job: Job, model: StateDict) -> tuple[Tensor, ...]:
             starts.append(start.detach().to(dtype, copy=True, memory_format=row_major))
             if not job.needs_model:  # an infinity, as in a fresh observer, would spoil any update
                 _zero_non_finite(starts[-1])
+            elif not math.isfinite(extreme(starts[-1])):
+                raise ArgumentError(
+                    f"the round's model has a NaN or an infinity in {name!r}, as {dtype}, so no "
+                    "update has a change there; mend the model, or leave that out of the template"
+                )
         else:  # a mean of integers is exact as it is
             starts.append(nothing)
     return tuple(starts)

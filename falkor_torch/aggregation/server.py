@@ -174,13 +174,13 @@ class Server:
                 program raises it too, if there is no step or the servers disagree.
             IntegrityError: From the program, if the sum fails its check.
         """
-        release.release_of(self.job)
+        has_state = release.release_of(self.job).HAS_STATE
         check_type("total", total, MaskedSum)
         cohort, masked = total.cohort, total.checked_words(self.job.words).cpu()
         digest = hashlib.sha256(b"falkor/v1/total" + cohort.digest)
         digest.update(masked.numpy().data)
-        if self._answers.count() is None and self._store.lost_answers():
-            self.check_has_stepped(0)  # which the others cannot tell, if they have lost theirs too
+        if has_state and self._answers.count() is None and self._store.lost_answers():
+            raise ProtocolError(release.STATE_IS_LOST)  # even if all servers have lost the same
         own_words = self._accept(cohort, digest.digest())
 
         def share_of_sum() -> Tensor:
@@ -207,8 +207,9 @@ class Server:
             return math.inf
         if (answered := self._answers.count()) is None:
             raise StoreError(
-                "this server's store was lost or restored, or did not see the job from round 0, so "
-                "it could count too few rounds; use job.privacy.epsilon(rounds, delta)"
+                "this server has given no ticket yet, did not see the job from round 0, or has had "
+                "its store lost or restored, so it could count too few rounds; use "
+                "job.privacy.epsilon(rounds, delta)"
             )
         return self.job.privacy.epsilon(answered, delta)
 

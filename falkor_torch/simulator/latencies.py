@@ -53,7 +53,10 @@ def _rows_below(header: int, lines: list[str], delimiter: str) -> Iterator[tuple
     try:
         for row in reader:
             if any(delimiter in cell.partition("\n")[2] for cell in row):
-                raise csv.Error("a quoted cell runs on into what look like further rows")
+                raise ArgumentError(
+                    f"line {line} has a quoted cell that runs on into what look like further rows; "
+                    "close its quote, or put the cell on one line"
+                )
             if "".join(row).strip():
                 yield line, row
             line = header + reader.line_num + 1

@@ -126,6 +126,8 @@ def test_a_damaged_file_of_revocations_is_refused_and_the_store_rewrites_it(
     start().revoke(federation.clients[0].id)
     (file,) = tmp_path.glob("roster.revoked-*")
     whole = file.read_bytes()
+    (tmp_path / "store").unlink()
+    start()
     file.write_bytes(whole[kept])
     with pytest.raises(ft.StoreError, match="damaged"):
         start()

@@ -119,16 +119,19 @@ def test_a_store_from_a_backup_is_noticed(tmp_path, steps_in_backup):
         federation.open(federation.total(federation.uploads(2)))
 
 
-def test_an_optimiser_does_not_start_afresh_when_every_store_is_lost(tmp_path):
+@pytest.mark.parametrize("restored", [False, True])
+def test_an_optimiser_does_not_go_back_when_every_store_does(tmp_path, restored):
     federation = Durable(tmp_path)
-    federation.check_next_step(federation.total(federation.uploads(0)))
-    for store in federation.stores:
-        store.unlink()
+    for number in range(2):
+        backups = {store: store.read_bytes() * restored for store in federation.stores}
+        federation.check_next_step(federation.total(federation.uploads(number)))
+    for store, backup in backups.items():
+        store.write_bytes(backup)
     federation.restart()
     for client in federation.clients:
         federation.enrol(client)
     with pytest.raises(ft.ProtocolError, match="start a new job"):
-        federation.open(federation.total(federation.uploads(1)))
+        federation.open(federation.total(federation.uploads(2)))
 
 
 def test_a_release_with_no_state_goes_on_after_a_lost_store(tmp_path):

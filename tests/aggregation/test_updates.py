@@ -82,8 +82,8 @@ def test_rounding_neither_fills_a_zero_nor_turns_a_variance_negative(encoding):
     start = {"pruned": torch.rand(1000) + 0.01, "dead": tiny, "faint": torch.rand(1000)}
     end = {"pruned": torch.zeros(1000), "dead": torch.zeros(1000), "faint": tiny}
     mean = aggregate([end] * 3, [997, 3, 500], model=start, encoding=encoding).mean
-    assert not mean["pruned"].any()
-    assert min(mean["dead"].min(), mean["faint"].min()) >= 0
+    assert encoding.lanes or not mean["pruned"].any()
+    assert min(tensor.min() for tensor in mean.values()) >= 0
     torch.testing.assert_close(dict(mean), end, rtol=0, atol=2 * 2 ** -encoding.scale_bits(3) / 500)
 
 
@@ -91,6 +91,14 @@ def test_rounding_neither_fills_a_zero_nor_turns_a_variance_negative(encoding):
 def test_a_plain_job_takes_nothing_off_where_the_model_is_not_finite(dtype):
     start, end = vector(torch.inf, torch.nan, 1, dtype=dtype), vector(2, 3, 4, dtype=dtype)
     assert aggregate([end] * 2, model=start).mean["w"].cfloat().tolist() == [2, 3, 4]
+
+
+def test_a_compact_mean_within_a_step_of_0_is_right_on_average():
+    encoding, end = ft.Encoding.compact(bound=8, max_weight=600), {"w": torch.full((9999,), 1.7e-5)}
+    start = {"w": 1 + torch.rand(9999)}
+    mean = aggregate([end] * 16, [1] * 16, model=start, encoding=encoding).mean["w"]
+    assert 2 ** -encoding.scale_bits(16) > 1.7e-5
+    assert float(mean.mean()) == pytest.approx(1.7e-5, rel=0.05)
 
 
 def test_a_plain_job_takes_off_only_what_the_model_has():
@@ -154,7 +162,12 @@ def test_privacy_and_optimisers_never_guess(terms):
     with pytest.raises(ft.ArgumentError, match='updates="models"'):
         ft.LocalFederation(state, 2, min_clients=2, **terms)
     federation = ft.LocalFederation(state, 2, min_clients=2, updates="models", **terms)
-    for model, cause in [(None, "model="), (vector(1), "has no 'w' of shape")]:
+    for model, cause in [
+        (None, "model="),
+        (vector(1), "has no 'w' of shape"),
+        (vector(torch.inf, 1), "an infinity in 'w'"),
+        (vector(1, torch.nan), "a NaN"),
+    ]:
         with pytest.raises(ft.ArgumentError, match=cause):
             federation.aggregate([], model=model)
 

@@ -207,7 +207,7 @@ def test_a_table_of_round_trips_gives_one_way_seconds(write, text):
         ("city,rtt_ms\nOslo,1\nTotal,1", "line 3 looks like a summary"),
         ('rtt_ms,note\n1,a\n\n2,"slow\n3,b\n', "line 4 is not valid CSV"),
         ('rtt_ms,note\n1,"slow\n2,a\n3,"fast"', "line 2 is not valid CSV"),
-        ('rtt_ms,note\n1,"slow\n2,a\n3,cable 5"\n4,b', "line 2 is not valid CSV"),
+        ('rtt_ms,note\n1,"slow\n2,a\n3,cable 5"\n4,b', "line 2 has a quoted cell that runs on"),
         ('rtt_ms\n"1\n2"', "line 2: rtt_ms is"),
         ("rtt_ms,rtt_ms\n1,2", "twice"),
         ("rtt_ms\n1".encode("utf-16"), "UTF-8"),

@@ -178,8 +178,8 @@ class SecureGenerator final : public c10::GeneratorImpl {
   void check_not_inherited() const {
     TORCH_CHECK(kind_ != GeneratorState::kKeyed || fork_depth_ == fork_depth(),
                 "this keyed generator came from another process, and would repeat its numbers; "
-                "make one in each process with a key of its own, or use secure_generator() with no "
-                "key");
+                "make one with a key of its own in each process, in a function and not on import, "
+                "or use secure_generator() with no key");
   }
 
   static constexpr uint64_t kNoTag = 0;

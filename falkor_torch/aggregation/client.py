@@ -54,7 +54,6 @@ class Client:
             spending.check_job(job)
         has_budget = job.privacy is not None and job.privacy.rounds is not None
         self._spending = spending or (Spending(None) if has_budget else None)
-        self._has_fitted = False
         joined = b"".join(shared_secret(self.identity, job.digest, s) for s in job.servers)
         self._secrets = torch.frombuffer(bytearray(joined), dtype=torch.uint8).view(
             -1, SECRET_BYTES
@@ -75,8 +74,7 @@ class Client:
         Every call draws new masks. To retry a failed send, send the same upload again.
 
         With `privacy`, each round counts against this client's budget. In one with tickets, an
-        update that is refused is logged and replaced by zeros, as dropping out would tell on the
-        data. Only wrong keys, shapes or dtypes in this client's first update still raise.
+        update that is refused is logged and replaced by zeros, as dropping out would tell on it.
 
         Args:
             round_: From `job.round(...)`.
@@ -91,10 +89,6 @@ class Client:
         check_type("round_", round_, Round)
         round_.id.check_job(self.job.digest, "the round")
         starts = round_.checked_starts()
-        if self.job.privacy is not None and not self._has_fitted and weight != 0:
-            self.job.layout.arrange(update)  # a mistake in the program, and not in its data
-            self._has_fitted = True
-        self._spend(round_)
         nonce = secrets.token_bytes(NONCE_BYTES)
         masks = mask_keys(self._secrets, round_.id, np.frombuffer(nonce, np.uint8))
         try:
@@ -104,6 +98,7 @@ class Client:
                 raise
             _log.error("falkor_torch: sending zeros to round %d: %s", round_.number, error)
             words = self._words_of_nothing(masks)
+        self._spend(round_)
         return Upload(round_.id, self.id, nonce, words)
 
     def _spend(self, round_: Round) -> None:

@@ -44,7 +44,7 @@ def view(name: str, array: Array) -> Tensor:
         numbers = np.frombuffer(array.data, dtype, offset=stream.tell())
         numbers = numbers.reshape(shape, order="F" if fortran else "C")
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # of being read-only
-            if array.dtype == _BFLOAT16:
+            if array.dtype == _BFLOAT16 and dtype == "V2":  # the label alone may be a lie
                 return torch.from_numpy(numbers.view(np.int16)).view(torch.bfloat16)
             return torch.from_numpy(numbers)
     except (TypeError, ValueError) as error:

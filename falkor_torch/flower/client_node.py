@@ -1,5 +1,6 @@
 """What a SuperNode answers when it holds private data."""
 
+import secrets
 import time
 from collections.abc import Callable
 
@@ -10,7 +11,6 @@ from flwr.clientapp.typing import ClientAppCallable
 from falkor_torch.aggregation import Client, Job, Round, Spending, Upload
 from falkor_torch.errors import ProtocolError
 from falkor_torch.flower import arrays, binding, limits, messages, metrics, replies
-from falkor_torch.flower.first_update import WAS_WRONG, FirstUpdate
 from falkor_torch.flower.log import logger
 from falkor_torch.flower.messages import Step
 from falkor_torch.flower.node_config import ClientConfig
@@ -36,8 +36,7 @@ def answer(
     if config.spending is None:
         upload = _plain_upload(client, round_, message, run_app, config.weight_key)
     else:
-        first = FirstUpdate(message, context, job.layout)
-        upload = _private_upload(client, round_, run_app, config.spending, first)
+        upload = _private_upload(client, round_, run_app, config.spending)
     enrolments = [enrolment.to_bytes() for enrolment in client.enrolments()]
     return messages.content_with(upload, enrolments=enrolments)
 
@@ -82,7 +81,7 @@ def _for_the_app(message: Message) -> Message:
     sent = message.metadata
     metadata = Metadata(
         run_id=sent.run_id,
-        message_id="",
+        message_id=secrets.token_hex(32),
         src_node_id=sent.src_node_id,
         dst_node_id=sent.dst_node_id,
         reply_to_message_id=sent.reply_to_message_id,
@@ -128,22 +127,15 @@ def _private_upload(
     round_: Round,
     run_app: Callable[[], Message],
     spending: Spending,
-    first: FirstUpdate,
 ) -> Upload:
     """Send zeros if the app fails, as the ServerApp can make a failure hang on one record."""
     if round_.id.kind != "training":
         raise ProtocolError("a job with privacy= has no evaluation")
-    if first.was_wrong:
-        raise ProtocolError(WAS_WRONG)
     round_.checked_starts()
     spending.add(round_)
     try:
         update = replies.update_of(run_app(), client.job.layout)
-        first.note(update)
         return client.mask(round_, arrays.cast_for(client.job.layout, update))
     except Exception as error:
-        if first.was_wrong:
-            logger.exception("Falkor: no update was sent: %s", error)
-            raise ProtocolError(WAS_WRONG) from None
         logger.exception("Falkor: sending zeros to round %d: %s", round_.number, error)
         return client.mask(round_, {}, weight=0)

@@ -65,29 +65,36 @@ def check_can_evaluate(strategy: Strategy, clients: int, min_clients: int) -> No
 
 
 def settle(
-    stepped: ArrayRecord,
-    mean: StateDict,
-    as_record: ArrayRecord,
-    buffers: Collection[str],
-    updates: Updates | None,
+    stepped: ArrayRecord, mean: StateDict, as_record: ArrayRecord, averaged: Collection[str]
 ) -> ArrayRecord:
-    """Put the mean in place of what is not a parameter, and restore the model's dtypes.
-
-    Flower's optimisers would turn a variance negative, and its averaging a counter into a float.
-    Noise can make the mean of variances negative too, which only a change to them may be.
-    """
+    """Put the mean in place of what is only `averaged`, and restore the model's dtypes."""
     settled = ArrayRecord()
     for name, array in stepped.items():
-        if name not in mean:
-            settled[name] = array
-            continue
-        dtype = mean[name].dtype
-        if name.endswith("running_var") and dtype.is_floating_point and updates != "changes":
-            settled[name] = arrays.to_array(mean[name].clamp(min=0))
-        elif not arrays.is_float(dtype) or name in buffers or name.endswith(_STATISTICS):
+        if name in averaged:
             settled[name] = as_record[name]
-        elif array.dtype != as_record[name].dtype:
-            settled[name] = arrays.to_array(arrays.view(name, array).to(dtype))
+        elif name in mean and array.dtype != as_record[name].dtype:
+            settled[name] = arrays.to_array(arrays.view(name, array).to(mean[name].dtype))
         else:
             settled[name] = array
     return settled
+
+
+def averaged_names(
+    strategy: Strategy, mean: StateDict, buffers: Collection[str], updates: Updates | None
+) -> set[str]:
+    """Return the entries that are no parameters, unless the strategy applies changes itself.
+
+    Flower's optimisers would turn a variance negative, and its averaging a counter into a float.
+    """
+    if updates == "changes" and not type(strategy).aggregate_train.__module__.startswith("flwr."):
+        return set()
+    return {
+        name
+        for name, tensor in mean.items()
+        if not arrays.is_float(tensor.dtype) or name in buffers or name.endswith(_STATISTICS)
+    }
+
+
+def without_negative_variances(mean: StateDict) -> StateDict:
+    """Undo what noise can do to a model's variances."""
+    return {n: t.clamp(min=0) if n.endswith("running_var") else t for n, t in mean.items()}

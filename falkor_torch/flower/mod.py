@@ -18,7 +18,7 @@ def falkor_mod(message: Message, context: Context, call_next: ClientAppCallable)
     lifespan. On a node whose `node_config` makes it a helper, it answers for that server, and none
     of the app runs.
     """
-    if is_covered():
+    if is_covered(context):
         return call_next(message, context)
     reason = (
         "falkor_mod is called from other code, so it cannot cover the whole app; list it itself, "

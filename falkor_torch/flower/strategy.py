@@ -164,14 +164,16 @@ class FalkorStrategy(Strategy):
         except (ProtocolError, IntegrityError) as error:
             self._fail_training(server_round, error)
             return None, None
+        if self._terms.privacy is not None and self._terms.updates == "models":
+            mean = inner.without_negative_variances(mean)
         record = to_record(mean)
         key = getattr(self.strategy, "arrayrecord_key", "arrays")
         content = RecordDict({key: for_numpy(record), "metrics": figures})
         reply = Message(content, reply_to=pending.instruction)
         kept = ArrayRecord(dict(record))  # from a strategy that empties what it is given
         stepped, aggregated = self.strategy.aggregate_train(server_round, [reply])
-        settled = stepped and inner.settle(stepped, mean, kept, self._buffers, self._terms.updates)
-        return settled, aggregated
+        averaged = inner.averaged_names(self.strategy, mean, self._buffers, self._terms.updates)
+        return stepped and inner.settle(stepped, mean, kept, averaged), aggregated
 
     @override
     def configure_evaluate(

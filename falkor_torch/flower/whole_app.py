@@ -16,11 +16,12 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 
 _MARK = "_a_function_lists_falkor_mod"
 _is_covered = ContextVar("is_covered", default=False)
+_covered_contexts: list[int] = []
 
 
-def is_covered() -> bool:
-    """Tell whether the caller runs inside the outermost mod."""
-    return _is_covered.get()
+def is_covered(context: Context) -> bool:
+    """Tell whether the caller runs inside the outermost mod, also in a thread of another mod."""
+    return _is_covered.get() or id(context) in _covered_contexts
 
 
 def cover_whole_apps(listed: Mod, outermost: Mod) -> None:
@@ -37,15 +38,17 @@ def cover_whole_apps(listed: Mod, outermost: Mod) -> None:
 
     def call_covered(app: ClientApp, message: Message, context: Context) -> Message:
         token = _is_covered.set(True)
+        _covered_contexts.append(id(context))
         try:
             return call(app, message, context)
         finally:
+            _covered_contexts.remove(id(context))
             _is_covered.reset(token)
 
     @functools.wraps(call)
     def covering(app: ClientApp, message: Message, context: Context) -> Message:
         is_marked = hasattr(app, _MARK) or listed in map(_unwrapped, app._mods)
-        if is_marked and not is_covered():  # as it is when one app calls another
+        if is_marked and not _is_covered.get():  # as it is when one app calls another
             return outermost(message, context, functools.partial(call_covered, app))
         return call(app, message, context)
 

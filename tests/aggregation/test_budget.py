@@ -137,7 +137,6 @@ def test_a_damaged_account_stops_the_client(tmp_path, damage):
 )
 def test_with_tickets_a_refused_update_is_sent_as_zeros(update, weight, caplog):
     federation = federation_with(ft.Privacy(clip_norm=1, noise_multiplier=1e-9))
-    federation.uploads(0)
     uploads = federation.uploads(0, [update, federation.template], [weight, 0.5])
     assert len({len(upload.to_bytes()) for upload in uploads}) == 1
     result = federation.open(federation.total(uploads))
@@ -148,8 +147,8 @@ def test_with_tickets_a_refused_update_is_sent_as_zeros(update, weight, caplog):
 
 @pytest.mark.parametrize("privacy", [None, TWO_ROUNDS], ids=str)
 @pytest.mark.parametrize("update", [None, {"module.w": torch.ones(2)}], ids=str)
-def test_a_mistake_in_the_program_raises_and_spends_nothing(update, privacy):
-    federation, spending = federation_with(privacy), Spending(None)
+def test_without_tickets_a_mistake_in_the_program_raises_and_spends_nothing(update, privacy):
+    federation, spending = Federation(vector(1, 1), privacy=privacy), Spending(None)
     with pytest.raises(ft.EncodingError):
         ft.Client(federation.job, spending=spending).mask(federation.round(0), update, 600)
     assert spending.rho == 0

@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import strategy as flower
 
 import falkor_torch as ft
-from falkor_torch.flower import to_state_dict
+from falkor_torch.flower import to_record, to_state_dict
 from tests import oracle
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, mean_of, sending
@@ -127,3 +127,20 @@ def test_the_compact_encoding_leaves_metrics_exact(tmp_path):
     mean = federation.train(updates[0], encoding=encoding)
     oracle.assert_is_mean(mean, updates, [3, 1], encoding.scale_bits(2))
     assert dict(federation.result.train_metrics_clientapp[1]) == {"seconds": 1000.25}
+
+
+def test_a_strategy_that_applies_changes_keeps_its_buffers(tmp_path):
+    class AddsChanges(flower.FedAvg):
+        def aggregate_train(self, server_round, replies):
+            change = to_state_dict(super().aggregate_train(server_round, replies)[0])
+            return to_record({name: 1 + tensor for name, tensor in change.items()}), None
+
+    change = {"1.running_var": torch.tensor([-0.25]), "1.batches": torch.tensor([2])}
+    inner = AddsChanges(fraction_evaluate=0)
+    model = mean_of(tmp_path, [change] * 2, inner=inner, mean_only=True, updates="changes")
+    torch.testing.assert_close(model, {name: 1 + tensor for name, tensor in change.items()})
+
+
+def test_without_noise_a_negative_mean_stays_whatever_its_name(tmp_path):
+    update = {"1.running_var": torch.tensor([-0.25])}
+    assert mean_of(tmp_path, [update] * 2) == update

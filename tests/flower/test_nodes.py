@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import falkor_torch as ft
-from falkor_torch.flower import FalkorStrategy, falkor_mod, messages, to_record
+from falkor_torch.flower import FalkorStrategy, falkor_mod, messages, to_record, to_state_dict
 from falkor_torch.flower.node_config import read_node_config
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, never, sending
@@ -145,9 +146,10 @@ def test_a_client_that_is_quietly_told_otherwise_is_not_summed_with_the_rest(tmp
 
 
 def test_the_app_is_not_shown_what_differs_from_one_message_to_the_next(tmp_path):
-    seen = set()
+    seen, ids = set(), []
 
     def on_the_way(message, context, call_next):
+        ids.append(message.metadata.message_id)
         message.metadata.created_at -= 1000
         reply = call_next(message, context)
         assert reply.metadata.reply_to_message_id == message.metadata.message_id
@@ -156,12 +158,28 @@ def test_the_app_is_not_shown_what_differs_from_one_message_to_the_next(tmp_path
 
     def look(message, context, call_next):
         sent = message.metadata
-        seen.add((sent.message_id, sent.src_task_id, sent.dst_task_id, sent.created_at >= start))
+        ids.append(sent.message_id)
+        seen.add((sent.src_task_id, sent.dst_task_id, sent.created_at >= start))
         return call_next(message, context)
 
     start = time.time()
     assert Federation(tmp_path, mods=[look, falkor_mod]).intercept(on_the_way).train() == vector(1)
-    assert seen == {("", None, None, True)}
+    assert seen == {(None, None, True)}
+    assert len(set(ids)) == len(ids)
+
+
+def test_an_earlier_mod_may_call_the_next_in_a_thread(tmp_path):
+    def in_a_thread(message, context, call_next):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(call_next, message, context).result()
+
+    assert Federation(tmp_path, mods=[in_a_thread, falkor_mod]).train() == vector(1)
+
+
+def test_an_array_is_read_as_the_app_would_whatever_its_label():
+    record = to_record(vector(2**40, dtype=torch.float64))
+    record["w"].dtype = "bfloat16"
+    assert to_state_dict(record)["w"].tolist() == [2**40]
 
 
 def test_each_client_chooses_the_metric_that_weights_it(tmp_path):

@@ -74,6 +74,8 @@ def fails():
         lambda: vector(math.nan),
         lambda: vector(1e300, dtype=torch.float64),
         dict,
+        lambda: {"module.w": torch.zeros(1)},
+        lambda: vector(1, 2),
     ],
 )
 def test_a_client_that_fails_sends_zeros_and_spends_a_round(tmp_path, caplog, outcome):
@@ -82,29 +84,6 @@ def test_a_client_that_fails_sends_zeros_and_spends_a_round(tmp_path, caplog, ou
     assert "sending zeros to round 1" in caplog.text
     assert len({len(messages.vector(r, ft.Upload).words) for r in federation.uploads()}) == 1
     assert spent(federation, 0) == spent(federation, 1) == FAINT.rho(1)
-
-
-@pytest.mark.parametrize("wrong", [{"module.w": torch.zeros(1)}, vector(1, 2)])
-def test_a_wrong_first_update_ends_the_run_and_spends_one_round(tmp_path, caplog, wrong):
-    updates = [wrong] * 2
-    federation = limited(sending(tmp_path, updates))
-    assert "other keys or shapes than the model" in federation.fail(rounds=3, **TERMS)
-    assert "no update was sent" in caplog.text
-    assert spent(federation, 0) == FAINT.rho(1)
-    updates[:] = [vector(1)] * 2
-    for context in federation.contexts.values():
-        context.run_id += 1
-    assert federation.train(**TERMS)["w"].item() == pytest.approx(1, abs=0.02)
-
-
-def test_a_wrong_update_after_one_that_fitted_is_sent_as_zeros(tmp_path, caplog):
-    def train(index, model, config):
-        return model if config["server-round"] == 1 else vector(1, 2), {}
-
-    federation = limited(Federation(tmp_path, train))
-    federation.train(rounds=2, **TERMS)
-    assert all(reply.has_content() for reply in federation.uploads())
-    assert "sending zeros to round 2" in caplog.text
 
 
 def test_a_job_that_is_not_for_the_model_does_not_show_whose_app_raises(tmp_path, monkeypatch):

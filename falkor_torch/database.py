@@ -98,15 +98,24 @@ class Database:
         except sqlite3.ProgrammingError as error:
             raise StoreError("the store has been closed; open it again") from error
         except UnicodeDecodeError:  # of SQLite's own complaint, which quotes the damage
-            raise self._damaged() from None
+            raise self.damaged() from None
         except (sqlite3.Error, OSError) as error:
             if str(error).startswith("Could not decode"):  # and quotes what may be a secret
-                raise self._damaged() from None
+                raise self.damaged() from None
             raise StoreError(
                 f"cannot use the store {self._path or 'in memory'}: {error}. Check the path, its "
                 "permissions and the free space. If the file is lost or damaged, "
                 f"{self._schema.if_lost}."
             ) from error
+
+    def check_indexes(self, table: str) -> None:
+        """Refuse a table whose indexes and rows differ. Opening does that for the sealed ones."""
+        if self.execute(f'PRAGMA integrity_check("{table}")').fetchone() != ("ok",):
+            raise self.damaged()
+
+    def damaged(self) -> StoreError:
+        """Return the error for a file that fails a check."""
+        return StoreError(f"the store {self._path} is damaged; {self._schema.if_lost}")
 
     def close(self) -> None:
         """Release the file."""
@@ -129,12 +138,14 @@ class Database:
                 f"{self._path} has format version {version}, and this falkor_torch reads up to "
                 f"version {newest}; upgrade it"
             )
-        if version < 1 or self.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
-            raise self._damaged()
+        if version < 1 or self.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise self.damaged()
+        for table in self._sealed_tables():
+            self.check_indexes(table)
         if version >= _FIRST_SEALED_VERSION:
             seals = self.execute("SELECT hash FROM seal").fetchall()
             if seals != [(self._hash_of_rows(),)]:
-                raise self._damaged()
+                raise self.damaged()
         return int(version)
 
     def _migrate(self, version: int) -> None:
@@ -176,9 +187,6 @@ class Database:
     def _sealed_tables(self) -> set[str]:
         tables = self.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
         return {name for (name,) in tables} - {"seal", "sqlite_sequence", *self._schema.unsealed}
-
-    def _damaged(self) -> StoreError:
-        return StoreError(f"the store {self._path} is damaged; {self._schema.if_lost}")
 
 
 def _hash(row: bytes) -> int:

@@ -1,7 +1,5 @@
 """Finds the secrets of a whole cohort at once, with no Python for each client."""
 
-from collections.abc import Iterable
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +9,7 @@ from falkor_torch.errors import ProtocolError
 
 _SECRET_DTYPE = np.dtype(f"S{SECRET_BYTES}")
 _ROW_DTYPE = np.dtype([("client", ID_DTYPE), ("secret", _SECRET_DTYPE)])
+ROW_BYTES = _ROW_DTYPE.itemsize
 
 
 class KeyTable:
@@ -20,9 +19,9 @@ class KeyTable:
         self.ids = np.empty(0, ID_DTYPE)
         self._secrets = np.empty(0, _SECRET_DTYPE)
 
-    def extend(self, newcomers: Iterable[tuple[bytes, bytes]]) -> None:
-        """Take in pairs of id and secret."""
-        rows = np.fromiter(newcomers, _ROW_DTYPE)
+    def extend(self, newcomers: bytes) -> None:
+        """Take in ids, each followed by its secret."""
+        rows = np.frombuffer(newcomers, _ROW_DTYPE)
         rows = rows[np.argsort(rows["client"])]
         places = np.searchsorted(self.ids, rows["client"])
         self.ids, self._secrets = (

@@ -1,7 +1,8 @@
 """What a server keeps: its clients' secrets, whom it has revoked, and its answer to each round."""
 
 import hmac
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from falkor_torch.aggregation.client_set import ClientSet
-from falkor_torch.aggregation.key_table import KeyTable
+from falkor_torch.aggregation.key_table import ROW_BYTES, KeyTable
 from falkor_torch.aggregation.step_store import Attempt
 from falkor_torch.aggregation.store_schema import SCHEMA
 from falkor_torch.database import Database
 from falkor_torch.errors import ProtocolError
+
+_ROWS_A_READ = 2**16
 
 
 class Answer(NamedTuple):
@@ -41,22 +44,31 @@ class Store:
         self.is_durable, self.is_new = path is not None, self._database.is_new
         self._owner = (job_digest, server)
         self._table = KeyTable()
-        self._last_serial_in_table = 0
+        self._last_serial_in_table = self._checksum_of_table = 0
+        self._index_is_checked = False
+        self._current_table()  # which checks the enrolments
 
     def add_secrets(self, enrolments: Iterable[tuple[bytes, bytes]]) -> None:
         """Keep pairs of client id and secret, all or none. A client's secret never changes."""
         with self._database.transaction():
+            if not self._index_is_checked:  # nothing else uses it
+                self._database.check_indexes("enrolments")
+                self._index_is_checked = True
+            before = checksum = self._enrolment_checksum()
             for client, secret in enrolments:
                 known = self._select("secret FROM enrolments", "AND client = ?", client)
                 if not known:
                     self._insert(
                         "INSERT INTO enrolments (job, server, client, secret)", client, secret
                     )
+                    checksum = zlib.crc32(client + secret, checksum)
                 elif not hmac.compare_digest(known[0], secret):
                     raise ProtocolError(
                         f"client {client.hex()} is already enrolled with another secret; "
                         "it needs a new identity"
                     )
+            if checksum != before:
+                self._insert("REPLACE INTO enrolment_checksums", checksum)
 
     def secrets_of(self, ids: NDArray[np.bytes_]) -> NDArray[np.uint8]:
         """Return a row for each client, or refuse one that is not enrolled."""
@@ -137,17 +149,33 @@ class Store:
         self._database.close()
 
     def _current_table(self) -> KeyTable:
-        (newest,) = self._database.execute("SELECT max(serial) FROM enrolments").fetchone()
-        if (newest or 0) > self._last_serial_in_table:
-            self._table.extend(
-                self._database.execute(
-                    "SELECT client, secret FROM enrolments"
-                    " WHERE job = ? AND server = ? AND serial > ? AND serial <= ?",
-                    *(*self._owner, self._last_serial_in_table, newest),
-                )
-            )
-            self._last_serial_in_table = newest
-        return self._table
+        with self._database.reporting_errors():
+            # In one statement, as another process may be enrolling.
+            newest, expected = self._database.execute(
+                "SELECT (SELECT ifnull(max(serial), 0) FROM enrolments), ifnull(max(crc32), 0)"
+                " FROM enrolment_checksums WHERE job = ? AND server = ?",
+                *self._owner,
+            ).fetchone()
+            rows = b"".join(self._enrolments_between(self._last_serial_in_table, newest))
+            if zlib.crc32(rows, self._checksum_of_table) != expected or len(rows) % ROW_BYTES:
+                raise self._database.damaged()
+            if rows:
+                self._table.extend(rows)
+            self._last_serial_in_table, self._checksum_of_table = newest, expected
+            return self._table
+
+    def _enrolments_between(self, after: int, last: int) -> Iterator[bytes]:
+        while after < last:
+            after, rows = self._database.execute(
+                "SELECT ifnull(max(serial), ?4), CAST(group_concat(client || secret, '') AS BLOB)"
+                " FROM (SELECT * FROM enrolments WHERE job = ?1 AND server = ?2"
+                " AND serial > ?3 AND serial <= ?4 ORDER BY serial LIMIT ?5)",
+                *(*self._owner, after, last, _ROWS_A_READ),
+            ).fetchone()
+            yield rows or b""
+
+    def _enrolment_checksum(self) -> int:
+        return sum(self._select("crc32 FROM enrolment_checksums"))
 
     def _select(self, column_from_table: str, condition: str = "", *values: object) -> list[Any]:
         return [value for (value,) in self._rows(column_from_table, condition, *values)]

@@ -1,5 +1,8 @@
 """The tables of a server's store, version by version."""
 
+import zlib
+from collections import defaultdict
+
 from falkor_torch.database import Database, Schema
 
 _VERSION_1 = (
@@ -30,6 +33,10 @@ _VERSION_2 = (
     "ALTER TABLE answers RENAME COLUMN cohort TO request",
     "ALTER TABLE answers ADD COLUMN noise_label BLOB",
     "ALTER TABLE answers ADD COLUMN sampler INTEGER NOT NULL DEFAULT 1",
+    # In the order of their serials. Sealing each row would slow a large server's start.
+    """CREATE TABLE enrolment_checksums (
+        job BLOB NOT NULL, server BLOB NOT NULL, crc32 INTEGER NOT NULL,
+        PRIMARY KEY (job, server)) WITHOUT ROWID""",
     """CREATE TABLE losses (
         job BLOB NOT NULL, server BLOB NOT NULL, answers INTEGER NOT NULL)""",
 )
@@ -48,11 +55,17 @@ def _to_version_2(database: Database) -> None:
             "UPDATE answers SET noise_label = ? WHERE job = ? AND round = ?",
             *(noise_label_of_version_1(job, number), job, number),
         )
+    checksums: defaultdict[tuple[bytes, bytes], int] = defaultdict(int)
+    rows = "SELECT job, server, CAST(client || secret AS BLOB) FROM enrolments ORDER BY serial"
+    for job, server, row in database.execute(rows):
+        checksums[job, server] = zlib.crc32(row, checksums[job, server])
+    for owner, checksum in checksums.items():
+        database.execute("INSERT INTO enrolment_checksums VALUES (?, ?, ?)", *owner, checksum)
 
 
 SCHEMA = Schema(
     b"FLKR",
     [_VERSION_1, _to_version_2],
     if_lost="move it away and start the server again. Its clients then enrol anew",
-    unsealed=["step_blocks"],
+    unsealed=["enrolments", "step_blocks"],
 )

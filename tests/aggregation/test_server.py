@@ -179,9 +179,9 @@ def mostly_zeros(size):
 
 @given(st.dictionaries(mostly_zeros(16), mostly_zeros(48), min_size=1), st.integers(0, 9))
 def test_zero_bytes_do_not_confuse_the_key_table(secrets, split):
-    table, pairs = KeyTable(), list(secrets.items())
-    table.extend(pairs[:split])
-    table.extend(pairs[split:])
+    table, pairs = KeyTable(), list(map(b"".join, secrets.items()))
+    table.extend(b"".join(pairs[:split]))
+    table.extend(b"".join(pairs[split:]))
     members = b"".join(client + bytes(16) for client in sorted(secrets))
     cohort = ft.Cohort(None, members)
     assert cohort.clients == sorted(secrets)

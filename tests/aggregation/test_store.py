@@ -69,6 +69,13 @@ def test_servers_and_jobs_may_share_a_file(federation, tmp_path):
         assert mean["w"].tolist() == each.template["w"].tolist()
 
 
+def test_enrolments_are_read_in_pieces_and_from_other_servers(federation, tmp_path, monkeypatch):
+    monkeypatch.setattr("falkor_torch.aggregation.store._ROWS_A_READ", 3)
+    reader = restart(federation, tmp_path / "store")
+    federation.enrol(late := ft.Client(federation.job))
+    assert set(reader.enrolled()) == {client.id for client in [*federation.clients, late]}
+
+
 def test_only_its_owner_can_read_it(federation, tmp_path):
     (tmp_path / "made empty").touch(0o644)
     restart(federation, tmp_path / "made empty")

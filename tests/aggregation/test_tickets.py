@@ -227,6 +227,7 @@ def test_every_flipped_bit_in_a_store_is_refused_or_changes_nothing(federation, 
     three, two = cohorts(federation)
     share, clients = federation.servers[0].share(three), federation.servers[0].enrolled()
     identity, path = sent(federation.identities[0]), federation.stores[0]
+    enrolment = federation.clients[0].enrolments()[0]
     whole, refused = path.read_bytes(), 0
     in_use = [place for place, byte in enumerate(whole) if byte]
     for place in [*range(16, 100), *rng.choice(in_use, 400), whole.index(three.digest) - 1]:
@@ -235,6 +236,7 @@ def test_every_flipped_bit_in_a_store_is_refused_or_changes_nothing(federation, 
         path.write_bytes(data)
         try:
             with ft.Server(federation.job, identity, store=path) as server:
+                server.enrol(enrolment)
                 assert (server.share(three), server.enrolled()) == (share, clients)
                 with pytest.raises(ft.ProtocolError, match="already answered"):
                     server.share(two)

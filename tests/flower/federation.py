@@ -98,7 +98,7 @@ def sending(folder, updates, weights=None, metrics=None):
     return Federation(folder, train, len(updates))
 
 
-def mean_of(folder, updates, weights=None, **options):
+def mean_of(folder, updates, /, weights=None, **options):
     template = {name: torch.zeros_like(tensor) for name, tensor in updates[0].items()}
     federation = sending(folder, updates, weights)
     mean = federation.train(template, **options)

@@ -95,6 +95,14 @@ def test_a_version_1_store_goes_on(tmp_path, reboot):
         restored.share(second.cohort)
 
 
+def test_a_version_1_store_that_was_damaged_is_not_migrated(tmp_path):
+    data = (V1 / "store.sqlite").read_bytes()
+    client = load(ft.Identity, "client-0").id
+    (tmp_path / "store").write_bytes(data.replace(client, client[::-1], 1))
+    with pytest.raises(ft.StoreError, match="damaged"):
+        ft.Server(load(ft.Job, "job"), load(ft.Identity, "server-0"), store=tmp_path / "store")
+
+
 def test_version_1_answers_keep_their_noise(tmp_path, reboot):
     """Server 0 had no store, so its answer is in its identity."""
     job, cohort = load(ft.Job, "noisy/job"), load(ft.Cohort, "noisy/cohort")

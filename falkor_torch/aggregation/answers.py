@@ -96,6 +96,15 @@ class Answers:
             may_be_lost = answered == 0 and self._slot.state is None and self._identity.lasting
         return answered if self._store.is_whole() and not may_be_lost else None
 
+    def note_last_step(self) -> int:
+        """Remember the round of the last step that was ever in the store, and return it."""
+        with self._slot.locked():
+            states = [state for state in (self._slot.state, self._shared.slot.state) if state]
+            last = max([self._store.last_step(), *(state.last_step for state in states)])
+            if self._slot.state is not None:
+                self._slot.write(replace(self._slot.state, last_step=last))
+            return last
+
     def _spend_ticket(self, round_: RoundId, request: bytes) -> None:
         state, number = self._slot.state, round_.number
         held = _NO_TICKET if round_.kind == VERSION_1 else dict(round_.tickets).get(self._index)
@@ -127,7 +136,8 @@ class Answers:
     def _issue(self, number: int, ticket: bytes) -> None:
         if self._slot.state is None and self._identity.lasting:  # so nothing vouches for the store
             self._store.note_gap_before(number)
-        self._slot.write(SlotState(number, ticket, answered=self._count()))
+        last_step = self._slot.state.last_step if self._slot.state else -1
+        self._slot.write(SlotState(number, ticket, b"", self._count(), last_step))
 
     def _check_may_answer(self, number: int) -> None:
         if self._identity.lasting and not self._store.is_durable:

@@ -100,6 +100,8 @@ def reconstruct(
     )
     if job.privacy is not None:
         job.privacy.check_mean(mean)
+        if job.updates == "models":
+            _clamp_variances(mean)
     return Result(_moved(mean, masked.device), weight, len(total.cohort))
 
 
@@ -114,6 +116,13 @@ def _starts(job: Job, total: MaskedSum, model: StateDict | Round | None) -> tupl
             )
         starts = given.starts
     return Round(job, round_, starts).checked_starts()
+
+
+def _clamp_variances(model: dict[str, Tensor]) -> None:
+    """Noise can make one negative, and the model would then give NaN."""
+    for name, tensor in model.items():
+        if name.endswith("running_var") and tensor.is_floating_point():
+            tensor.copy_(tensor.double().clamp_(min=0))
 
 
 def _moved(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:

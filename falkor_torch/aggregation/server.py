@@ -174,22 +174,26 @@ class Server:
                 program raises it too, if there is no step or the servers disagree.
             IntegrityError: From the program, if the sum fails its check.
         """
-        has_state = release.release_of(self.job).HAS_STATE
+        release.release_of(self.job)
         check_type("total", total, MaskedSum)
         cohort, masked = total.cohort, total.checked_words(self.job.words).cpu()
         digest = hashlib.sha256(b"falkor/v1/total" + cohort.digest)
         digest.update(masked.numpy().data)
-        if has_state and self._answers.count() is None and self._store.lost_answers():
-            raise ProtocolError(release.STATE_IS_LOST)  # even if all servers have lost the same
+        self.check_has_stepped(self._answers.note_last_step())  # even if all have lost the same
         own_words = self._accept(cohort, digest.digest())
 
         def share_of_sum() -> Tensor:
             words = own_words().cpu()
             return words.add_(masked) if self.index == len(self.job.servers) - 1 else words
 
-        return release.serve(
-            self.job, self.index, cohort, digest.digest(), self._store.new_attempt, share_of_sum
-        )
+        def program() -> Program[Share]:
+            output = yield from release.serve(
+                self.job, self.index, cohort, digest.digest(), self._store.new_attempt, share_of_sum
+            )
+            self._answers.note_last_step()
+            return output
+
+        return program()
 
     def check_has_stepped(self, number: int) -> None:
         """Raise `ProtocolError` if an optimiser's state here is from before a round's step."""

@@ -43,8 +43,7 @@ class Store:
         self._database = Database(path, SCHEMA)
         self.is_durable, self.is_new = path is not None, self._database.is_new
         self._owner = (job_digest, server)
-        self._table = KeyTable()
-        self._last_serial_in_table = self._checksum_of_table = 0
+        self._forget_table()
         self._index_is_checked = False
         self._current_table()  # which checks the enrolments
 
@@ -56,10 +55,12 @@ class Store:
                 self._index_is_checked = True
             before = checksum = self._enrolment_checksum()
             for client, secret in enrolments:
-                known = self._select("secret FROM enrolments", "AND client = ?", client)
+                known = self._select("shared_secret FROM enrolments", "AND client = ?", client)
                 if not known:
                     self._insert(
-                        "INSERT INTO enrolments (job, server, client, secret)", client, secret
+                        "INSERT INTO enrolments (job, server, client, shared_secret)",
+                        client,
+                        secret,
                     )
                     checksum = zlib.crc32(client + secret, checksum)
                 elif not hmac.compare_digest(known[0], secret):
@@ -115,14 +116,12 @@ class Store:
     def count_answers(self, at_least: int) -> int:
         """Count the answers. If fewer are here than are known of, note the rest as lost."""
         with self._database.transaction():
-            known = self._select("count(*) FROM answers")[0] + self.lost_answers()
+            known = self._select("count(*) FROM answers")[0] + sum(
+                self._select("answers FROM losses")
+            )
             if known < at_least:
                 self._insert("INSERT INTO losses", at_least - known)
             return max(int(known), at_least)
-
-    def lost_answers(self) -> int:
-        """Count the answers that this store is known to have forgotten."""
-        return sum(self._select("answers FROM losses"))
 
     def note_gap_before(self, round_number: int) -> None:
         """Note a possible loss, if rounds may have run between the last one here and this one."""
@@ -158,16 +157,25 @@ class Store:
             ).fetchone()
             rows = b"".join(self._enrolments_between(self._last_serial_in_table, newest))
             if zlib.crc32(rows, self._checksum_of_table) != expected or len(rows) % ROW_BYTES:
-                raise self._database.damaged()
+                if self._last_serial_in_table == 0:
+                    raise self._database.damaged()
+                self._forget_table()  # the file may have been restored from a backup meanwhile
+                return self._current_table()
             if rows:
                 self._table.extend(rows)
             self._last_serial_in_table, self._checksum_of_table = newest, expected
             return self._table
 
+    def _forget_table(self) -> None:
+        self._table = KeyTable()
+        self._last_serial_in_table: int = 0
+        self._checksum_of_table: int = 0
+
     def _enrolments_between(self, after: int, last: int) -> Iterator[bytes]:
         while after < last:
             after, rows = self._database.execute(
-                "SELECT ifnull(max(serial), ?4), CAST(group_concat(client || secret, '') AS BLOB)"
+                "SELECT ifnull(max(serial), ?4),"
+                " CAST(group_concat(client || shared_secret, '') AS BLOB)"
                 " FROM (SELECT * FROM enrolments WHERE job = ?1 AND server = ?2"
                 " AND serial > ?3 AND serial <= ?4 ORDER BY serial LIMIT ?5)",
                 *(*self._owner, after, last, _ROWS_A_READ),

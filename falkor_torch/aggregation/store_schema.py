@@ -30,6 +30,8 @@ _VERSION_2 = (
         job BLOB NOT NULL, server BLOB NOT NULL, run BLOB NOT NULL, name TEXT NOT NULL,
         block INTEGER NOT NULL, checksum INTEGER NOT NULL, words BLOB NOT NULL,
         PRIMARY KEY (job, server, run, name, block))""",
+    # So that an older release which still has the file open can write nothing.
+    "ALTER TABLE enrolments RENAME COLUMN secret TO shared_secret",
     "ALTER TABLE answers RENAME COLUMN cohort TO request",
     "ALTER TABLE answers ADD COLUMN noise_label BLOB",
     "ALTER TABLE answers ADD COLUMN sampler INTEGER NOT NULL DEFAULT 1",
@@ -48,6 +50,7 @@ def noise_label_of_version_1(job_digest: bytes, number: int) -> bytes:
 
 
 def _to_version_2(database: Database) -> None:
+    database.check_indexes("enrolments")  # the only check of them that version 1 has
     for statement in _VERSION_2:
         database.execute(statement)
     for job, number in database.execute("SELECT DISTINCT job, round FROM answers").fetchall():
@@ -56,8 +59,8 @@ def _to_version_2(database: Database) -> None:
             *(noise_label_of_version_1(job, number), job, number),
         )
     checksums: defaultdict[tuple[bytes, bytes], int] = defaultdict(int)
-    rows = "SELECT job, server, CAST(client || secret AS BLOB) FROM enrolments ORDER BY serial"
-    for job, server, row in database.execute(rows):
+    rows = "SELECT job, server, CAST(client || shared_secret AS BLOB) FROM enrolments"
+    for job, server, row in database.execute(f"{rows} ORDER BY serial"):
         checksums[job, server] = zlib.crc32(row, checksums[job, server])
     for owner, checksum in checksums.items():
         database.execute("INSERT INTO enrolment_checksums VALUES (?, ?, ?)", *owner, checksum)

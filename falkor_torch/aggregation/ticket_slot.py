@@ -24,6 +24,7 @@ class SlotState(wire.Message):
         spent_on: The request and the sampler of noise that the ticket was spent on, if it was.
         answered: How many rounds the server has answered, by which a store that has forgotten
             some is noticed.
+        last_step: The same for an optimiser: the round of its last step, or -1.
     """
 
     KIND = wire.Kind.TICKET_SLOT
@@ -33,6 +34,7 @@ class SlotState(wire.Message):
     ticket: bytes | None = None
     spent_on: bytes = b""
     answered: int = 0
+    last_step: int = -1
 
     @override
     def write(self, writer: wire.Writer) -> None:
@@ -42,12 +44,13 @@ class SlotState(wire.Message):
             writer.blob(self.ticket)
         writer.blob(self.spent_on)
         writer.integer(self.answered)
+        writer.integer(self.last_step + 1)
 
     @classmethod
     @override
     def read(cls, reader: wire.Reader) -> Self:
         number, ticket = reader.integer(), reader.blob() if reader.integer(1) else None
-        return cls(number, ticket, reader.blob(), reader.integer())
+        return cls(number, ticket, reader.blob(), reader.integer(), reader.integer() - 1)
 
 
 class TicketSlot:

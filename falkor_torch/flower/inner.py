@@ -11,7 +11,8 @@ from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ArgumentError
 from falkor_torch.flower import arrays
 
-_MEAN_ONLY = (Strategy, FedAvg, FedAvgM, FedAdam, FedYogi, FedAdagrad)
+_OPTIMISERS = (FedAvgM, FedAdam, FedYogi, FedAdagrad)
+_MEAN_ONLY = (Strategy, FedAvg, *_OPTIMISERS)
 _METRICS_FUNCTIONS = ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn")
 _STATISTICS = ("running_mean", "running_var")
 
@@ -86,15 +87,11 @@ def averaged_names(
 
     Flower's optimisers would turn a variance negative, and its averaging a counter into a float.
     """
-    if updates == "changes" and not type(strategy).aggregate_train.__module__.startswith("flwr."):
-        return set()
+    has_own = not type(strategy).aggregate_train.__module__.startswith("flwr.")
+    if updates == "changes" and has_own and not isinstance(strategy, _OPTIMISERS):
+        return set(buffers)
     return {
         name
         for name, tensor in mean.items()
         if not arrays.is_float(tensor.dtype) or name in buffers or name.endswith(_STATISTICS)
     }
-
-
-def without_negative_variances(mean: StateDict) -> StateDict:
-    """Undo what noise can do to a model's variances."""
-    return {n: t.clamp(min=0) if n.endswith("running_var") else t for n, t in mean.items()}

@@ -164,8 +164,6 @@ class FalkorStrategy(Strategy):
         except (ProtocolError, IntegrityError) as error:
             self._fail_training(server_round, error)
             return None, None
-        if self._terms.privacy is not None and self._terms.updates == "models":
-            mean = inner.without_negative_variances(mean)
         record = to_record(mean)
         key = getattr(self.strategy, "arrayrecord_key", "arrays")
         content = RecordDict({key: for_numpy(record), "metrics": figures})

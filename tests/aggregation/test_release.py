@@ -123,8 +123,10 @@ def test_a_store_from_a_backup_is_noticed(tmp_path, steps_in_backup):
 def test_an_optimiser_does_not_go_back_when_every_store_does(tmp_path, restored):
     federation = Durable(tmp_path)
     for number in range(2):
+        total = federation.total(federation.uploads(number))
+        federation.programs(total)  # so that the backup has the answer, and not the step
         backups = {store: store.read_bytes() * restored for store in federation.stores}
-        federation.check_next_step(federation.total(federation.uploads(number)))
+        federation.check_next_step(total)
     for store, backup in backups.items():
         store.write_bytes(backup)
     federation.restart()
@@ -132,6 +134,16 @@ def test_an_optimiser_does_not_go_back_when_every_store_does(tmp_path, restored)
         federation.enrol(client)
     with pytest.raises(ft.ProtocolError, match="start a new job"):
         federation.open(federation.total(federation.uploads(2)))
+
+
+def test_an_optimiser_goes_on_from_a_backup_that_has_its_last_step(tmp_path):
+    federation = Durable(tmp_path)
+    federation.check_next_step(federation.total(federation.uploads(0)))
+    backup = federation.stores[0].read_bytes()
+    federation.programs(federation.total(federation.uploads(1)))
+    federation.stores[0].write_bytes(backup)
+    federation.restart()
+    federation.check_next_step(federation.total(federation.uploads(2)))
 
 
 def test_a_release_with_no_state_goes_on_after_a_lost_store(tmp_path):

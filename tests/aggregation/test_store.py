@@ -76,6 +76,14 @@ def test_enrolments_are_read_in_pieces_and_from_other_servers(federation, tmp_pa
     assert set(reader.enrolled()) == {client.id for client in [*federation.clients, late]}
 
 
+def test_a_backup_may_be_put_back_under_a_running_server(federation, tmp_path):
+    backup, server = (tmp_path / "store").read_bytes(), federation.servers[0]
+    federation.enrol(ft.Client(federation.job))
+    assert len(server.enrolled()) == 5
+    (tmp_path / "store").write_bytes(backup)
+    assert len(server.enrolled()) == 4
+
+
 def test_only_its_owner_can_read_it(federation, tmp_path):
     (tmp_path / "made empty").touch(0o644)
     restart(federation, tmp_path / "made empty")

@@ -39,6 +39,13 @@ def test_privacy_clips_the_change_and_not_the_model():
     assert mean.tolist() == pytest.approx([100 + 0.6 / 2, -50 + (0.8 - 0.5) / 2], abs=1e-5)
 
 
+def test_noise_leaves_no_variance_of_a_model_negative():
+    state = {"1.running_var": torch.zeros(99), "1.running_mean": torch.zeros(99)}
+    privacy = ft.Privacy(clip_norm=1, noise_multiplier=1)
+    mean = aggregate([state] * 2, model=state, privacy=privacy, updates="models").mean
+    assert mean["1.running_mean"].min() < mean["1.running_var"].min() == 0
+
+
 def test_an_optimiser_steps_by_the_old_model_minus_the_new():
     start = vector(100, -50) | {"n": torch.tensor(5), "u": torch.tensor(1, dtype=torch.uint8)}
     end = vector(100.25, -51) | {"n": torch.tensor(8), "u": torch.tensor(3, dtype=torch.uint8)}

@@ -141,6 +141,16 @@ def test_a_strategy_that_applies_changes_keeps_its_buffers(tmp_path):
     torch.testing.assert_close(model, {name: 1 + tensor for name, tensor in change.items()})
 
 
+def test_a_subclass_of_an_optimiser_still_averages_buffers(tmp_path):
+    class Logs(flower.FedAdam):
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies)
+
+    update = {"1.running_var": torch.tensor([0.25]), "1.batches": torch.tensor([100])}
+    inner = Logs(fraction_evaluate=0)
+    assert mean_of(tmp_path, [update] * 2, inner=inner, mean_only=True, updates="changes") == update
+
+
 def test_without_noise_a_negative_mean_stays_whatever_its_name(tmp_path):
     update = {"1.running_var": torch.tensor([-0.25])}
     assert mean_of(tmp_path, [update] * 2) == update

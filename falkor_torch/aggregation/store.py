@@ -39,6 +39,9 @@ class Store:
     With no path it lives in memory.
     """
 
+    _last_serial_in_table: int
+    _checksum_of_table: int
+
     def __init__(self, path: Path | None, job_digest: bytes, server: bytes) -> None:
         self._database = Database(path, SCHEMA)
         self.is_durable, self.is_new = path is not None, self._database.is_new
@@ -168,8 +171,7 @@ class Store:
 
     def _forget_table(self) -> None:
         self._table = KeyTable()
-        self._last_serial_in_table: int = 0
-        self._checksum_of_table: int = 0
+        self._last_serial_in_table = self._checksum_of_table = 0
 
     def _enrolments_between(self, after: int, last: int) -> Iterator[bytes]:
         while after < last:

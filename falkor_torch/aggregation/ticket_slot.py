@@ -90,8 +90,9 @@ class RuntimeTicketSlot(TicketSlot):
         with self._lock, contextlib.ExitStack() as held:
             with self._reporting_errors():
                 self._make_folder()
+                (lock := self._path.with_suffix(".lock")).touch(mode=0o600)
+                held.enter_context(files.locked(lock))
                 self._path.touch(mode=0o600)
-                held.enter_context(files.locked(self._path))
                 data = self._path.read_bytes()
             try:
                 self.state = SlotState.from_bytes(data)
@@ -102,7 +103,9 @@ class RuntimeTicketSlot(TicketSlot):
     @override
     def write(self, state: SlotState) -> None:
         with self._reporting_errors():
-            self._path.write_bytes(state.to_bytes())  # in place, as the lock is on this file
+            draft = self._path.with_suffix(".draft")  # so that a kill leaves the old state whole
+            draft.write_bytes(state.to_bytes())
+            draft.replace(self._path)
         self.state = state
 
     def _make_folder(self) -> None:

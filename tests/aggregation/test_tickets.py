@@ -73,6 +73,21 @@ def test_a_ticket_outlives_a_restart_until_another_number_is_asked_for(federatio
     assert federation.servers[0].ticket(0) != first
 
 
+def test_a_ticket_outlives_a_write_that_breaks_off(federation, monkeypatch):
+    cohort = cohorts(federation)[0]
+
+    def break_off(path, data):
+        path.open("wb").close()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("pathlib.Path.write_bytes", break_off)
+        with pytest.raises(KeyboardInterrupt):
+            federation.servers[0].share(cohort)
+    federation.restart()
+    assert federation.servers[0].share(cohort).cohort_digest == cohort.digest
+
+
 def test_a_reboot_loses_the_open_round_and_no_answer(federation, reboot):
     answered = cohorts(federation)[0]
     share, still_open = federation.servers[0].share(answered), cohorts(federation, 1)[0]

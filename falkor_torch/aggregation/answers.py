@@ -99,8 +99,7 @@ class Answers:
     def note_last_step(self) -> int:
         """Remember the round of the last step that was ever in the store, and return it."""
         with self._slot.locked():
-            states = [state for state in (self._slot.state, self._shared.slot.state) if state]
-            last = max([self._store.last_step(), *(state.last_step for state in states)])
+            last = self._last_step()
             if self._slot.state is not None:
                 self._slot.write(replace(self._slot.state, last_step=last))
             return last
@@ -136,8 +135,7 @@ class Answers:
     def _issue(self, number: int, ticket: bytes) -> None:
         if self._slot.state is None and self._identity.lasting:  # so nothing vouches for the store
             self._store.note_gap_before(number)
-        last_step = self._slot.state.last_step if self._slot.state else -1
-        self._slot.write(SlotState(number, ticket, b"", self._count(), last_step))
+        self._slot.write(SlotState(number, ticket, b"", self._count(), self._last_step()))
 
     def _check_may_answer(self, number: int) -> None:
         if self._identity.lasting and not self._store.is_durable:
@@ -148,8 +146,14 @@ class Answers:
             self._job.privacy.check_budget(self._count())
 
     def _count(self) -> int:
-        states = self._slot.state, self._shared.slot.state
-        return self._store.count_answers(max(state.answered if state else 0 for state in states))
+        return self._store.count_answers(max(state.answered for state in self._states()))
+
+    def _last_step(self) -> int:
+        return max(self._store.last_step(), *(state.last_step for state in self._states()))
+
+    def _states(self) -> list[SlotState]:
+        """Its own, and that from before its identity was saved."""
+        return [slot.state or SlotState() for slot in (self._slot, self._shared.slot)]
 
 
 def _answered(number: int) -> ProtocolError:

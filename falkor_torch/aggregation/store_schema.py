@@ -30,7 +30,7 @@ _VERSION_2 = (
         job BLOB NOT NULL, server BLOB NOT NULL, run BLOB NOT NULL, name TEXT NOT NULL,
         block INTEGER NOT NULL, checksum INTEGER NOT NULL, words BLOB NOT NULL,
         PRIMARY KEY (job, server, run, name, block))""",
-    # So that an older release which still has the file open can write nothing.
+    # So that an older release which still has the file open cannot enrol without the checksum.
     "ALTER TABLE enrolments RENAME COLUMN secret TO shared_secret",
     "ALTER TABLE answers RENAME COLUMN cohort TO request",
     "ALTER TABLE answers ADD COLUMN noise_label BLOB",

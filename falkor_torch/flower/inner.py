@@ -50,6 +50,21 @@ def check_strategy(strategy: object, mean_only: bool) -> None:
         )
 
 
+def check_buffers(strategy: Strategy, buffers: Collection[str], updates: Updates | None) -> None:
+    """Refuse a strategy whose buffers would be wrong either way, as its replies could be either."""
+    if _may_apply_changes(strategy, updates) and (buffers or isinstance(strategy, _OPTIMISERS)):
+        raise ArgumentError(
+            f'with updates="changes" and its own aggregate_train, {type(strategy).__name__} could '
+            "take the mean for a model or for a change, so Falkor cannot set its buffers; have the "
+            'clients reply with trained models, and use updates="models"'
+        )
+
+
+def _may_apply_changes(strategy: Strategy, updates: Updates | None) -> bool:
+    is_flowers = type(strategy).aggregate_train.__module__.startswith("flwr.")
+    return updates == "changes" and not is_flowers
+
+
 def check_can_evaluate(strategy: Strategy, clients: int, min_clients: int) -> None:
     """Refuse a strategy that would sample too few for evaluation, though there are enough."""
     if not isinstance(strategy, FedAvg) or not strategy.fraction_evaluate:
@@ -87,9 +102,8 @@ def averaged_names(
 
     Flower's optimisers would turn a variance negative, and its averaging a counter into a float.
     """
-    has_own = not type(strategy).aggregate_train.__module__.startswith("flwr.")
-    if updates == "changes" and has_own and not isinstance(strategy, _OPTIMISERS):
-        return set(buffers)
+    if _may_apply_changes(strategy, updates):
+        return set()
     return {
         name
         for name, tensor in mean.items()

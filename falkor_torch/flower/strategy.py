@@ -88,6 +88,7 @@ class FalkorStrategy(Strategy):
         self.helpers = checked_integer("helpers", helpers, 1, MAX_PARTIES - 1)
         self._terms = JobTerms(self.min_clients, encoding, privacy, updates)
         self._buffers = frozenset([buffers] if isinstance(buffers, str) else buffers)
+        inner.check_buffers(strategy, self._buffers, updates)
         self._helper_timeout = helper_timeout
         self._weight_key: str = getattr(strategy, "weighted_by_key", "num-examples")
         self._pending: _Pending | None = None

@@ -136,6 +136,20 @@ def test_an_optimiser_does_not_go_back_when_every_store_does(tmp_path, restored)
         federation.open(federation.total(federation.uploads(2)))
 
 
+def test_the_first_ticket_after_a_reboot_remembers_the_last_step(tmp_path, reboot):
+    federation = Durable(tmp_path)
+    backups = {store: store.read_bytes() for store in federation.stores}
+    federation.check_next_step(federation.total(federation.uploads(0)))
+    reboot()
+    federation.restart()
+    total = federation.total(federation.uploads(1))
+    for store, backup in backups.items():
+        store.write_bytes(backup)
+    federation.restart()
+    with pytest.raises(ft.ProtocolError, match="start a new job"):
+        federation.open(total)
+
+
 def test_an_optimiser_goes_on_from_a_backup_that_has_its_last_step(tmp_path):
     federation = Durable(tmp_path)
     federation.check_next_step(federation.total(federation.uploads(0)))

@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import strategy as flower
 
 import falkor_torch as ft
-from falkor_torch.flower import to_record, to_state_dict
+from falkor_torch.flower import FalkorStrategy, to_record, to_state_dict
 from tests import oracle
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, mean_of, sending
@@ -141,14 +141,16 @@ def test_a_strategy_that_applies_changes_keeps_its_buffers(tmp_path):
     torch.testing.assert_close(model, {name: 1 + tensor for name, tensor in change.items()})
 
 
-def test_a_subclass_of_an_optimiser_still_averages_buffers(tmp_path):
+def test_a_subclass_of_an_optimiser_averages_buffers_or_is_refused(tmp_path):
     class Logs(flower.FedAdam):
         def aggregate_train(self, server_round, replies):
             return super().aggregate_train(server_round, replies)
 
     update = {"1.running_var": torch.tensor([0.25]), "1.batches": torch.tensor([100])}
     inner = Logs(fraction_evaluate=0)
-    assert mean_of(tmp_path, [update] * 2, inner=inner, mean_only=True, updates="changes") == update
+    assert mean_of(tmp_path, [update] * 2, inner=inner, mean_only=True) == update
+    with pytest.raises(ft.ArgumentError, match="cannot set its buffers"):
+        FalkorStrategy(inner, min_clients=2, mean_only=True, updates="changes")
 
 
 def test_without_noise_a_negative_mean_stays_whatever_its_name(tmp_path):

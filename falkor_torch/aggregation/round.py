@@ -16,7 +16,7 @@ from falkor_torch.aggregation.round_id import RoundId, check_same_job
 from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.errors import ArgumentError, ProtocolError, check_type
-from falkor_torch.mpc.optimizers import extreme
+from falkor_torch.mpc.optimizers import extreme, real_view
 
 if TYPE_CHECKING:
     from falkor_torch.aggregation.job import Job
@@ -110,7 +110,7 @@ def starts_of(job: Job, model: StateDict) -> tuple[Tensor, ...]:
 
 
 def _zero_non_finite(tensor: Tensor) -> None:
-    numbers = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    numbers = real_view(tensor)
     if numbers.itemsize > 1:
         numbers.nan_to_num_(0, 0, 0)
     else:

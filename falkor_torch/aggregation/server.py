@@ -78,12 +78,13 @@ class Server:
         self.index = job.servers.index(identity.public)
         self.device = ops.checked_device(device)
         self._mask_sum = mask_sum
-        self._store = Store(_checked_path(store), job.digest, identity.id)
+        path = _checked_path(store)
+        self._store = Store(path, job.digest, identity.id)
         if self._store.is_new and identity.lasting:
             _log.warning(
                 "falkor_torch: starting an empty store at %s. If it has been lost, its clients "
                 "have to enrol again.",
-                _checked_path(store),
+                path,
             )
         self._admission = Admission(self._store, roster, job, self.index)
         self._answers = Answers(job, identity, self._store)

@@ -10,7 +10,6 @@ import secrets
 
 import torch
 from flwr.app import Message
-from torch import Tensor
 
 from falkor_torch.aggregation import Client, Job, Round, Upload
 from falkor_torch.aggregation.cohort import NONCE_BYTES
@@ -19,6 +18,7 @@ from falkor_torch.encoding.fixed_point import change_of
 from falkor_torch.errors import EncodingError, ProtocolError
 from falkor_torch.flower import agreement, arrays, metrics
 from falkor_torch.flower.log import logger
+from falkor_torch.mpc.optimizers import extreme
 
 FOREIGN_JOB = "the job is not one that FalkorStrategy makes"
 _DIVERGED = 2.0**40
@@ -49,8 +49,8 @@ def check_weight(weight: int, encoding: Encoding) -> None:
 def check_not_diverged(update: StateDict, instruction: Message) -> None:
     """Refuse floats that no sound training gives. They must not have been cast to the job's."""
     floats = {name: each for name, each in update.items() if arrays.is_float(each.dtype)}
-    extremes = {name: _extreme(each) for name, each in floats.items() if each.numel()}
-    beyond = [name for name, extreme in extremes.items() if not extreme <= _DIVERGED]
+    extremes = {name: abs(extreme(each)) for name, each in floats.items()}
+    beyond = [name for name, size in extremes.items() if not size <= _DIVERGED]  # or NaN
     if beyond and _starts_near_the_limit(instruction):  # so that a small change would cross it
         beyond = [name for name in beyond if not math.isfinite(extremes[name])]
     if beyond:
@@ -73,11 +73,6 @@ def mask_or_spoil(client: Client, round_: Round, update: StateDict, weight: int)
         )
     words = torch.from_numpy(agreement.random_words(client.job.words))
     return Upload(round_.id, client.id, secrets.token_bytes(NONCE_BYTES), words)
-
-
-def _extreme(floats: Tensor) -> float:
-    low, high = (torch.view_as_real(floats) if floats.is_complex() else floats).aminmax()
-    return float(torch.maximum(-low, high))  # which keeps a NaN
 
 
 def _starts_near_the_limit(instruction: Message) -> bool:

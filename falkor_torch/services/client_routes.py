@@ -62,9 +62,8 @@ class ClientRoutes:
         is_idle = invitation.action in {"wait", "go home"}
         is_unknown = invitation.action == "wait" and call.caller not in station.plan.clients
         if is_unknown and not await asyncio.to_thread(self._has_joined, call.caller):
-            invitation = Invitation(
-                action="join"
-            )  # the root has lost its store, and so may a server
+            # The root has lost its store, and so may a server.
+            invitation = Invitation(action="join")
         if is_idle and "now" not in call.request.query:
             pause = _SHORTEST_PAUSE_SECONDS + (pause or self._service.book_return())
             invitation = invitation.model_copy(update={"seconds": pause})

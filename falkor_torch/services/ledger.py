@@ -6,7 +6,6 @@ leaves the last commit.
 """
 
 import fcntl
-import hashlib
 import os
 import shutil
 import struct
@@ -19,7 +18,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import torch
 
-from falkor_torch import files, ops
+from falkor_torch import files, ops, wire
 from falkor_torch.aggregation import Cohort, Funnel, Job, MaskedSum, Upload
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import MEMBER_BYTES
@@ -202,10 +201,7 @@ class Ledger:
 
     def publish(self, result: Sequence[Buffer]) -> None:
         """Keep the round's result in place of the last."""
-        digest = hashlib.sha256()
-        for buffer in result:
-            digest.update(buffer)
-        published = Publication(self.plan.number, self.plan.clients, digest.digest())
+        published = Publication(self.plan.number, self.plan.clients, wire.sha256(result))
         # The row goes first, so that the last result's readers never have a claim to this file.
         with self._database.transaction():
             self._database.execute("DELETE FROM published")

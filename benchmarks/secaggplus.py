@@ -24,7 +24,7 @@ from flwr.server.workflow.secure_aggregation.secaggplus_workflow import Workflow
 from flwr.supercore.task_identity import TaskIdentity
 from numpy.typing import NDArray
 
-from benchmarks.flower_nodes import Nodes
+from testbed.flower_nodes import Nodes
 
 _NO_MODEL = Parameters([], "")
 

@@ -21,6 +21,7 @@ from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 DIGEST_BYTES = 32
+WORD_BYTES = 8
 _MAGIC = b"FLKR"
 _HEADER = struct.Struct("<4sHH")
 _INTEGER_BYTES = 8
@@ -76,7 +77,7 @@ class Writer:
         if not isinstance(words, Tensor) or words.dtype != torch.int64 or words.dim() != 1:
             raise ProtocolError("a message's words must be a vector of dtype torch.int64")
         self.integer(len(words))
-        self.raw(words.cpu().contiguous().numpy().view(np.uint8).data)
+        self.raw(bytes_of(words))
 
 
 class Reader:
@@ -115,8 +116,7 @@ class Reader:
 
     def words(self) -> Tensor:
         """Read a count, then the ring words, into a tensor of their own."""
-        data = self.take(self.integer() * _INTEGER_BYTES)
-        return torch.from_numpy(np.frombuffer(data, np.int64).copy())
+        return words_of(self.take(self.integer() * WORD_BYTES), copy=True)
 
     def finish(self) -> None:
         """Refuse leftovers."""
@@ -216,6 +216,13 @@ def sha256(buffers: Iterable[Buffer]) -> bytes:
     for buffer in buffers:
         digest.update(buffer)
     return digest.digest()
+
+
+def words_of(data: Buffer, *, copy: bool = False) -> Tensor:
+    """Return bytes as ring words: where they lie if they are aligned and writable, or a copy."""
+    words = np.frombuffer(data, np.int64)
+    is_usable = words.flags.aligned and words.flags.writeable
+    return torch.from_numpy(words if is_usable and not copy else words.copy())
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

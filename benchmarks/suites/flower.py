@@ -16,10 +16,10 @@ from torch import Tensor
 
 import falkor_torch as ft
 from benchmarks import secaggplus
-from benchmarks.flower_nodes import Nodes, node_configs
 from benchmarks.measure import Row, time_row
 from benchmarks.parties import SERVERS, WEIGHT, resnet18
 from falkor_torch.flower import FalkorStrategy, falkor_mod
+from testbed.flower_nodes import Nodes, node_configs
 
 CLIENTS = 10
 

@@ -15,12 +15,12 @@ from torch import Tensor
 
 import falkor_torch as ft
 from benchmarks import sink
-from benchmarks.cluster import CONTEXT, Cluster, free_port, wait_until_listening
 from benchmarks.measure import Row, cpu_seconds, memory_row, rate_row, resident_peak
 from benchmarks.parties import SERVERS, resnet18
 from falkor_torch.encoding import StateDict
 from falkor_torch.network import Address
 from falkor_torch.network.remote import Caller, Remote, persist
+from testbed.cluster import CONTEXT, Cluster, free_port, wait_until_listening
 
 _TINY = {"w": torch.zeros(1)}  # a global model, where only uploads are timed
 _THREADS = 32

@@ -6,6 +6,7 @@ from falkor_torch.aggregation.enrolment import Enrolment
 from falkor_torch.aggregation.funnel import Funnel
 from falkor_torch.aggregation.job import Job
 from falkor_torch.aggregation.local import LocalFederation
+from falkor_torch.aggregation.messages import MaskedSum, Share, Upload
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.release import deal
 from falkor_torch.aggregation.result import Result, reconstruct
@@ -13,7 +14,6 @@ from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.server import Server
 from falkor_torch.aggregation.spending import Spending
 from falkor_torch.aggregation.ticket import Ticket
-from falkor_torch.aggregation.vectors import MaskedSum, Share, Upload
 
 __all__ = [
     "Client",

@@ -12,9 +12,9 @@ from torch import Tensor
 from falkor_torch.aggregation.cohort import NONCE_BYTES, mask_keys
 from falkor_torch.aggregation.enrolment import SECRET_BYTES, Enrolment, shared_secret
 from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.messages import Upload
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.spending import Spending
-from falkor_torch.aggregation.vectors import Upload
 from falkor_torch.crypto import Identity, PublicIdentity, check_vouched, checked_identities
 from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.encoding.fixed_point import change_of

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import override
 
-from falkor_torch import ops, wire
+from falkor_torch import labels, ops, wire
 from falkor_torch.aggregation.round_id import RoundId
 from falkor_torch.crypto import FINGERPRINT_BYTES
 from falkor_torch.errors import ProtocolError
@@ -50,7 +50,7 @@ class Cohort(wire.Message):
     @cached_property
     def digest(self) -> bytes:
         """The hash of the round and the members."""
-        digest = hashlib.sha256(b"falkor/v1/cohort" + self.round.digest)
+        digest = hashlib.sha256(labels.COHORT + self.round.digest)
         digest.update(self.members)
         return digest.digest()
 

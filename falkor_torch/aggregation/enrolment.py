@@ -5,7 +5,7 @@ from typing import Self
 
 from typing_extensions import override
 
-from falkor_torch import crypto, wire
+from falkor_torch import crypto, labels, wire
 from falkor_torch.aggregation.round_id import check_same_job
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.errors import ProtocolError
@@ -16,7 +16,7 @@ _MAX_SEALED_BYTES = 4096
 
 def shared_secret(client: Identity, job_digest: bytes, server: PublicIdentity) -> bytes:
     """Derive a client's secret for one server. It never changes, so enrolling again is harmless."""
-    return client.derive(b"falkor/v1/secret" + job_digest + server.id, SECRET_BYTES)
+    return client.derive(labels.SECRET + job_digest + server.id, SECRET_BYTES)
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,4 +81,4 @@ class Enrolment(wire.Message):
 
 
 def _context(job_digest: bytes, server: bytes, signing_key: bytes) -> bytes:
-    return b"falkor/v1/enrolment" + job_digest + server + signing_key
+    return labels.ENROLMENT + job_digest + server + signing_key

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from falkor_torch import ops
 from falkor_torch.aggregation.cohort import NONCE_BYTES, Cohort
+from falkor_torch.aggregation.messages import MaskedSum, Upload
 from falkor_torch.aggregation.round import Round
-from falkor_torch.aggregation.vectors import MaskedSum, Upload
 from falkor_torch.errors import ProtocolError, check_type
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn, Self
 
 from typing_extensions import override
 
-from falkor_torch import ops, wire
+from falkor_torch import labels, ops, wire
 from falkor_torch.aggregation.options import Options, Updates
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.round import Round, hash_of, starts_of, ticket_values
@@ -97,7 +97,7 @@ class Job(wire.Message):
     @cached_property
     def digest(self) -> bytes:
         """The hash of the whole job, to which every secret and message is bound."""
-        return hashlib.sha256(b"falkor/v1/job" + self.to_bytes()).digest()
+        return hashlib.sha256(labels.JOB + self.to_bytes()).digest()
 
     @property
     @override

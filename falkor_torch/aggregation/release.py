@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 from falkor_torch import ops
 from falkor_torch.aggregation.cohort import Cohort
 from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.messages import Share
 from falkor_torch.aggregation.step_store import NO_RUN, RUN_BYTES, Attempt
-from falkor_torch.aggregation.vectors import Share
 from falkor_torch.errors import ArgumentError, IntegrityError, ProtocolError, check_type
 from falkor_torch.mpc import Release
 from falkor_torch.mpc.release import OUTPUT, Memory

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.messages import MaskedSum, Share
 from falkor_torch.aggregation.release import open_step
 from falkor_torch.aggregation.round import Round
-from falkor_torch.aggregation.vectors import MaskedSum, Share
 from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ArgumentError, ProtocolError, check_type
 

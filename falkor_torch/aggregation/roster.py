@@ -10,10 +10,10 @@ from pathlib import Path
 
 from typing_extensions import override
 
-from falkor_torch import files
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.crypto import FINGERPRINT_BYTES
 from falkor_torch.errors import ArgumentError, StoreError
+from falkor_torch.storage import files
 
 _DIGITS = 2 * FINGERPRINT_BYTES
 _ID = re.compile(f"[0-9a-fA-F]{{{_DIGITS}}}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from falkor_torch import wire
+from falkor_torch import labels, wire
 from falkor_torch.aggregation.round_id import RoundId, check_same_job
 from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.encoding import Layout, StateDict
@@ -71,7 +71,7 @@ def hash_of(model: StateDict) -> bytes:
     layout = Layout(tuple(sorted(Layout.of(model).entries)))
     writer = wire.Writer()
     layout.write(writer)
-    digest = hashlib.sha256(b"".join([b"falkor/v2/model", *writer.buffers]))
+    digest = hashlib.sha256(b"".join([labels.MODEL, *writer.buffers]))
     for tensor in layout.arrange(model):
         digest.update(wire.bytes_of(tensor))
     return digest.digest()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from falkor_torch import wire
+from falkor_torch import labels, wire
 from falkor_torch.aggregation.ticket import TICKET_BYTES
 from falkor_torch.errors import ArgumentError, ProtocolError, check_type, checked_integer
 
@@ -58,10 +58,10 @@ class RoundId:
         """What salts every mask of the round."""
         if self.kind == VERSION_1:
             number = self.number.to_bytes(8, "big")
-            return wire.sha256([b"falkor/v1/round", self.job_digest, number, self.context])
+            return wire.sha256([labels.ROUND_OF_VERSION_1, self.job_digest, number, self.context])
         writer = wire.Writer()
         self.write(writer)
-        return wire.sha256([b"falkor/v2/round", *writer.buffers])
+        return wire.sha256([labels.ROUND, *writer.buffers])
 
     def check_job(self, job_digest: bytes, what: str) -> None:
         """Refuse `what`, which carries this id, if it is of another job."""

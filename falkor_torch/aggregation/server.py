@@ -12,7 +12,7 @@ from typing import NoReturn, Self
 import torch
 from torch import Tensor
 
-from falkor_torch import ops
+from falkor_torch import labels, ops
 from falkor_torch.aggregation import release
 from falkor_torch.aggregation.admission import Admission, Roster
 from falkor_torch.aggregation.answers import NEEDS_A_STORE, Answers
@@ -20,12 +20,12 @@ from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import Cohort, mask_keys
 from falkor_torch.aggregation.enrolment import Enrolment
 from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.messages import MaskedSum, Share
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.round_id import MAX_NUMBER
 from falkor_torch.aggregation.store import Answer, Store
 from falkor_torch.aggregation.store_schema import noise_label_of_version_1
 from falkor_torch.aggregation.ticket import Ticket
-from falkor_torch.aggregation.vectors import MaskedSum, Share
 from falkor_torch.crypto import Identity
 from falkor_torch.errors import (
     ArgumentError,
@@ -178,7 +178,7 @@ class Server:
         release.release_of(self.job)
         check_type("total", total, MaskedSum)
         cohort, masked = total.cohort, total.checked_words(self.job.words).cpu()
-        digest = hashlib.sha256(b"falkor/v1/total" + cohort.digest)
+        digest = hashlib.sha256(labels.TOTAL + cohort.digest)
         digest.update(masked.numpy().data)
         self.check_has_stepped(self._answers.note_last_step())  # even if all have lost the same
         own_words = self._accept(cohort, digest.digest())
@@ -236,7 +236,7 @@ class Server:
         if self._store.answer_to(cohort.round.number) is None:  # or it was checked then
             self._admission.check_cohort(cohort)
         # Fixed for a cohort, or it could be averaged away. New for any other, or it would cancel.
-        noise_label = b"falkor/v2/noise" + cohort.digest
+        noise_label = labels.NOISE + cohort.digest
         answer = self._answers.commit(cohort.round, Answer(request, noise_label, SAMPLER_VERSION))
         if job.privacy is not None and answer.sampler != SAMPLER_VERSION:
             raise ProtocolError(

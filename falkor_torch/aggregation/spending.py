@@ -12,12 +12,13 @@ from typing import NamedTuple, Self
 
 from typing_extensions import override
 
-from falkor_torch import files, wire
+from falkor_torch import wire
 from falkor_torch.aggregation.job import Job
 from falkor_torch.aggregation.privacy import largest_rho
 from falkor_torch.aggregation.round import Round
 from falkor_torch.crypto import Identity
 from falkor_torch.errors import ArgumentError, BudgetError, ProtocolError, StoreError
+from falkor_torch.storage import files
 
 _ENTRY = struct.Struct("<32s32sd")
 _ROUNDING = 1 + 1e-12

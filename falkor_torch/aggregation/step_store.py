@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from falkor_torch.database import Database
 from falkor_torch.errors import ProtocolError, StoreError
+from falkor_torch.storage.database import Database
 
 RUN_BYTES = 16
 NO_RUN = bytes(RUN_BYTES)

@@ -13,8 +13,8 @@ from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.key_table import ROW_BYTES, KeyTable
 from falkor_torch.aggregation.step_store import Attempt
 from falkor_torch.aggregation.store_schema import SCHEMA
-from falkor_torch.database import Database
 from falkor_torch.errors import ProtocolError
+from falkor_torch.storage.database import Database
 
 _ROWS_A_READ = 2**16
 

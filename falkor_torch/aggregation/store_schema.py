@@ -3,7 +3,8 @@
 import zlib
 from collections import defaultdict
 
-from falkor_torch.database import Database, Schema
+from falkor_torch import labels
+from falkor_torch.storage.database import Database, Schema
 
 _VERSION_1 = (
     """CREATE TABLE enrolments (
@@ -46,7 +47,7 @@ _VERSION_2 = (
 
 def noise_label_of_version_1(job_digest: bytes, number: int) -> bytes:
     """Return what the noise of an answer in version 1 was drawn from."""
-    return b"falkor/v1/noise" + job_digest + number.to_bytes(8)
+    return labels.NOISE_OF_VERSION_1 + job_digest + number.to_bytes(8)
 
 
 def _to_version_2(database: Database) -> None:

@@ -11,8 +11,9 @@ from typing import Self
 
 from typing_extensions import override
 
-from falkor_torch import files, wire
+from falkor_torch import wire
 from falkor_torch.errors import ProtocolError, StoreError
+from falkor_torch.storage import files
 
 
 @dataclass(frozen=True, repr=False)

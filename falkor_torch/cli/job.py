@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 
-from falkor_torch import files
 from falkor_torch.aggregation import Job, Privacy
 from falkor_torch.aggregation.options import Updates
 from falkor_torch.cli.extras import needing
@@ -14,6 +13,7 @@ from falkor_torch.cli.keys import FILE, describe, save
 from falkor_torch.crypto import PublicIdentity
 from falkor_torch.encoding import Encoding, StateDict
 from falkor_torch.mpc import RELEASES, Release
+from falkor_torch.storage import files
 
 
 @click.group()

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from falkor_torch import files, wire
+from falkor_torch import wire
 from falkor_torch.aggregation import Job
 from falkor_torch.crypto import Identity, PublicIdentity
+from falkor_torch.storage import files
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 

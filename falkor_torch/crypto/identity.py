@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from typing_extensions import override
 
-from falkor_torch import wire
+from falkor_torch import labels, wire
 from falkor_torch.crypto.public import SUITE, PublicIdentity, fingerprint, statement_of_keys
 from falkor_torch.errors import ArgumentError, ProtocolError
 
@@ -38,7 +38,7 @@ class Identity(wire.Message):
                 "make an identity with Identity.generate() or Identity.from_bytes()"
             )
         self._seed = seed
-        self.signer = Ed25519PrivateKey.from_private_bytes(self.derive(b"falkor/v1/ed25519", 32))
+        self.signer = Ed25519PrivateKey.from_private_bytes(self.derive(labels.ED25519, 32))
         self.signing_key = self.signer.public_key().public_bytes_raw()
         self.id = fingerprint(self.signing_key)
         self.early_answers: dict[bytes, bytes] = {}
@@ -98,8 +98,8 @@ class Identity(wire.Message):
     @cached_property
     def _sealing_keys(self) -> tuple[MLKEM768PrivateKey, X25519PrivateKey]:
         return (
-            MLKEM768PrivateKey.from_seed_bytes(self.derive(b"falkor/v1/ml-kem-768", 64)),
-            X25519PrivateKey.from_private_bytes(self.derive(b"falkor/v1/x25519", 32)),
+            MLKEM768PrivateKey.from_seed_bytes(self.derive(labels.ML_KEM, 64)),
+            X25519PrivateKey.from_private_bytes(self.derive(labels.X25519, 32)),
         )
 
     def __reduce__(self) -> tuple[Callable[[bytes], Self], tuple[bytes]]:

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from typing_extensions import override
 
-from falkor_torch import wire
+from falkor_torch import labels, wire
 from falkor_torch.errors import ArgumentError
 
 FINGERPRINT_BYTES = 16
@@ -27,7 +27,7 @@ SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES
 
 def fingerprint(signing_key: bytes) -> bytes:
     """Return the id of whoever holds an Ed25519 key."""
-    return hashlib.sha256(b"falkor/v1/fingerprint" + signing_key).digest()[:FINGERPRINT_BYTES]
+    return hashlib.sha256(labels.FINGERPRINT + signing_key).digest()[:FINGERPRINT_BYTES]
 
 
 def verify(signing_key: bytes, signature: bytes, message: bytes) -> bool:
@@ -41,7 +41,7 @@ def verify(signing_key: bytes, signature: bytes, message: bytes) -> bool:
 
 def statement_of_keys(signing_key: bytes, mlkem_key: bytes, x25519_key: bytes) -> bytes:
     """Return what a party signs to say that these sealing keys are its own."""
-    return b"falkor/v2/public-identity" + signing_key + mlkem_key + x25519_key
+    return labels.PUBLIC_IDENTITY + signing_key + mlkem_key + x25519_key
 
 
 @dataclass(frozen=True, repr=False)

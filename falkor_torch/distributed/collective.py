@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from falkor_torch import labels
 from falkor_torch.distributed.parts import (
     Split,
     checked_request,
@@ -37,7 +38,7 @@ def mask_sum(
     group = group or dist.group.WORLD
     link = keys.device if dist.get_backend(group) == "nccl" else torch.device("cpu")
     split = Split(len(keys), n, dist.get_world_size(group))
-    digest = hashlib.sha256(b"falkor/v1/distributed" + n.to_bytes(8))
+    digest = hashlib.sha256(labels.DISTRIBUTED + n.to_bytes(8))
     digest.update(torch.cat([keys, ivs], 1).cpu().numpy().data)
     key = digest.digest()
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from falkor_torch import ops
+from falkor_torch import labels, ops
 from falkor_torch.distributed.parts import (
     Split,
     checked_request,
@@ -62,7 +62,7 @@ def workers(
         yield lambda keys, ivs, n: ops.mask_sum(keys.to(device), ivs.to(device), n).to(keys.device)
         return
     with _gloo_group(timedelta(seconds=timeout)) as group:
-        team = _Team(group, device, subkey(secret, b"falkor/v1/workers"))
+        team = _Team(group, device, subkey(secret, labels.WORKERS))
         if dist.get_rank() == 0:
             with closing(_Leader(team, min(_HEARTBEAT_SECONDS, timeout / 4))) as leader:
                 no_keys = torch.empty(0, KEY_BYTES, dtype=torch.uint8, device="cpu")

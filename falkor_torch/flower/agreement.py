@@ -16,6 +16,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from falkor_torch import labels
+
 Words: TypeAlias = NDArray[np.int64]  # mod 2^64
 
 KEY_BYTES = 16
@@ -55,5 +57,5 @@ def open_sum(total: Words) -> Words | None:
 def _pad(key: bytes, coins: Words) -> Words:
     """Multiply by the key's Toeplitz matrix."""
     diagonals = 2 * len(coins) - _SPARE_COLUMNS - 1
-    stream = hashlib.shake_256(b"falkor/v1/flower-agreement" + key).digest(8 * diagonals)
+    stream = hashlib.shake_256(labels.FLOWER_AGREEMENT + key).digest(8 * diagonals)
     return np.convolve(np.frombuffer(stream, np.int64), coins, "valid").astype(np.int64)

@@ -19,6 +19,7 @@ from flwr.app import (
     RecordDict,
 )
 
+from falkor_torch import labels
 from falkor_torch.aggregation import Job, Round, Ticket
 from falkor_torch.aggregation.round import starts_of
 from falkor_torch.encoding import StateDict
@@ -57,7 +58,7 @@ def _model_of(instruction: Message, job: Job) -> StateDict:
 
 def round_context(instruction: Message, run_digest: bytes, own_config: Collection[str]) -> bytes:
     """Hash an instruction in its own order, less what each client is given for itself."""
-    digest = hashlib.sha256(b"falkor/v2/flower-round")
+    digest = hashlib.sha256(labels.FLOWER_ROUND)
 
     def add(data: bytes, *facts: object) -> None:
         digest.update(json.dumps([*facts, len(data)]).encode())

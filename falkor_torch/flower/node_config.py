@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from falkor_torch import files, wire
+from falkor_torch import wire
 from falkor_torch.aggregation import Spending
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.job import MAX_CLIENTS
@@ -13,6 +13,7 @@ from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.encoding import Encoding
 from falkor_torch.encoding.lanes import MAX_WEIGHT
 from falkor_torch.errors import ArgumentError, FalkorError, checked_integer
+from falkor_torch.storage import files
 
 Stored = TypeVar("Stored", bound=wire.Message)
 

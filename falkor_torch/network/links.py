@@ -29,7 +29,7 @@ class Peer(NamedTuple):
     address: str | None = None
 
 
-class Switchboard:
+class PeerLinks:
     """Runs programs for a service, whose peers reach them by the name of a session.
 
     `on_dial` is told the caller's id and the session of each dial, and may start that session.
@@ -140,11 +140,11 @@ def run_over_tls(
     async def run() -> T:
         limits = Limits(connections=Limits.connections + len(peers))
         service = Service(identity, hashlib.sha256(session).digest(), limits)
-        switchboard = Switchboard(service)
+        peer_links = PeerLinks(service)
         async with contextlib.AsyncExitStack() as stack:
             if listen is not None:
                 listener = Address.parse(listen).bind() if isinstance(listen, str) else listen
                 await stack.enter_async_context(service.listening(listener))
-            return await switchboard.run(program, me, peers, "only", timeout)
+            return await peer_links.run(program, me, peers, "only", timeout)
 
     return block_on(run())

@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from falkor_torch import crypto
+from falkor_torch import crypto, labels
 from falkor_torch.crypto import Identity, PublicIdentity, certificates
 from falkor_torch.errors import ProtocolError
 
@@ -72,4 +72,4 @@ def authenticate(header: str, realm: bytes, service: bytes, method: str, path: s
 
 def _statement(realm: bytes, service: bytes, method: str, path: str) -> bytes:
     fields = f"{realm.hex()} {service.hex()} {method} {path}"
-    return b"falkor/v1/request" + fields.encode(errors="replace")
+    return labels.REQUEST + fields.encode(errors="replace")

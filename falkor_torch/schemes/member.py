@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from falkor_torch import ops
+from falkor_torch import labels, ops
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.parties import Expect, PartyId, Program, Send
 from falkor_torch.schemes.setting import Setting
@@ -73,4 +73,4 @@ def session_of(run: bytes, directory: Sequence[PublicIdentity]) -> bytes:
     It covers the directory, so that nobody can pick a place in what is drawn from it.
     """
     keys = b"".join(party.signing_key for party in directory)
-    return hashlib.sha256(b"falkor/v1/session" + hashlib.sha256(run).digest() + keys).digest()
+    return hashlib.sha256(labels.SESSION + hashlib.sha256(run).digest() + keys).digest()

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from falkor_torch import crypto
+from falkor_torch import crypto, labels
 from falkor_torch.crypto import agreement
 from falkor_torch.crypto.agreement import KEY_BYTES, SEAL_BYTES, KeyPair
 from falkor_torch.errors import ArgumentError, ProtocolError
@@ -38,7 +38,7 @@ class Channels:
 
     def secret(self, peer: PartyId, purpose: bytes) -> bytes:
         """Return 32 bytes that only this client and `peer` know."""
-        return agreement.derive(self.keys[peer], b"falkor/v1/pair" + purpose)
+        return agreement.derive(self.keys[peer], labels.PAIR + purpose)
 
     def seal(self, me: Member, step: str, bodies: Mapping[PartyId, Buffer]) -> dict[PartyId, bytes]:
         """Seal a body for each of some peers, bound to the phase, the step and both ends."""

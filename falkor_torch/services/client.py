@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from falkor_torch import files
 from falkor_torch.aggregation import Client, Job, Result, Round, Spending, Upload
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.encoding import StateDict
@@ -21,6 +20,7 @@ from falkor_torch.services.logs import Complaints, log
 from falkor_torch.services.notices import NO_ROUND, Invitation, Node, Receipt, another_upload_counts
 from falkor_torch.services.tensors import Model, context_of
 from falkor_torch.services.visitor import File, Visitor
+from falkor_torch.storage import files
 from falkor_torch.wire import Buffer
 
 _BUSY_SECONDS = 30

@@ -17,12 +17,13 @@ from pydantic import (
     model_validator,
 )
 
-from falkor_torch import files, ops
+from falkor_torch import ops
 from falkor_torch.aggregation import Job
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.errors import ArgumentError
 from falkor_torch.network import Address
 from falkor_torch.network.service import Limits
+from falkor_torch.storage import files
 
 
 def _file(read: Callable[[Path], object]) -> PlainValidator:

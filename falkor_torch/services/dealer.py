@@ -5,7 +5,7 @@ import asyncio
 from falkor_torch import ops
 from falkor_torch.aggregation import deal
 from falkor_torch.errors import FalkorError
-from falkor_torch.network import Peer, Switchboard
+from falkor_torch.network import Peer, PeerLinks
 from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.service import Call
 from falkor_torch.services.config import DealerConfig
@@ -25,7 +25,7 @@ def serve(config: DealerConfig) -> None:
 class _Routes:
     def __init__(self, process: Process, config: DealerConfig) -> None:
         self._config = config
-        self._switchboard = Switchboard(process.service, self._start)
+        self._links = PeerLinks(process.service, self._start)
         self._dealing = Errand[None]()
         process.service.route("GET", "/ready", self._check_ready)
 
@@ -44,7 +44,7 @@ class _Routes:
         job, patience = self._config.job, self._config.patience_seconds
         peers = dict(enumerate(map(Peer, job.servers)))
         try:
-            await self._switchboard.run(deal(job), len(peers), peers, attempt, patience)
+            await self._links.run(deal(job), len(peers), peers, attempt, patience)
             log.info("dealt for a release")
         except FalkorError as error:
             log.warning("a release broke off: %s", error)

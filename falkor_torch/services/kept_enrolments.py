@@ -4,9 +4,9 @@ from pathlib import Path
 
 from falkor_torch.aggregation import Enrolment
 from falkor_torch.aggregation.client_set import ClientSet
-from falkor_torch.database import Database, Schema
 from falkor_torch.errors import StoreError
 from falkor_torch.services.logs import log
+from falkor_torch.storage.database import Database, Schema
 
 _TABLE = """CREATE TABLE enrolments (
     client BLOB NOT NULL, server BLOB NOT NULL, message BLOB NOT NULL,

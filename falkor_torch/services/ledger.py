@@ -18,18 +18,19 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import torch
 
-from falkor_torch import files, ops, wire
+from falkor_torch import ops, wire
 from falkor_torch.aggregation import Cohort, Funnel, Job, MaskedSum, Upload
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import MEMBER_BYTES
 from falkor_torch.aggregation.round_id import MAX_NUMBER
-from falkor_torch.database import Database
 from falkor_torch.errors import FalkorError, ProtocolError, StoreError
 from falkor_torch.network.refusals import BusyError, ForbiddenError, GoneError, MovedOnError
 from falkor_torch.services.checked_files import CheckedFiles, DamagedError
 from falkor_torch.services.notices import NO_ROUND, Phase, Places, Plan, Receipt
 from falkor_torch.services.receipts import Receipts
 from falkor_torch.services.store_schema import schema
+from falkor_torch.storage import files
+from falkor_torch.storage.database import Database
 from falkor_torch.wire import Buffer
 
 _CHECKSUMS = struct.Struct("<qq")

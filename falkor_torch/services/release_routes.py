@@ -4,7 +4,7 @@ import asyncio
 
 from falkor_torch.aggregation import MaskedSum, Server, Share
 from falkor_torch.errors import DropoutError, NetworkError
-from falkor_torch.network import Peer, Switchboard
+from falkor_torch.network import Peer, PeerLinks
 from falkor_torch.network.remote import Caller, Remote
 from falkor_torch.network.service import Call, Service
 from falkor_torch.services import sizes
@@ -26,7 +26,7 @@ class ReleaseRoutes:
         assert config.dealer is not None
         self._config = config
         self._server = server
-        self._switchboard = Switchboard(service)
+        self._links = PeerLinks(service)
         self._releasing = Errand[Share]()
         self._dealer = Remote(caller, "the dealer", job.dealer, config.dealer)
         self._peers = {
@@ -55,7 +55,7 @@ class ReleaseRoutes:
         program = await asyncio.to_thread(self._server.release, total)
         me, patience = self._server.index, self._config.patience_seconds
         try:
-            output = await self._switchboard.run(program, me, self._peers, attempt, patience)
+            output = await self._links.run(program, me, self._peers, attempt, patience)
         except DropoutError as error:  # the root would fail the round, which a retry can finish
             raise NetworkError(str(error)) from None
         log.info("released round %d for %d clients", total.cohort.round.number, len(total.cohort))

@@ -6,7 +6,7 @@ import functools
 import torch.distributed
 from torch import Tensor
 
-from falkor_torch import distributed, ops
+from falkor_torch import distributed, labels, ops
 from falkor_torch.aggregation import Cohort, Enrolment, Server, Share
 from falkor_torch.aggregation.answers import LeaveNeededError
 from falkor_torch.aggregation.roster import RosterError
@@ -30,7 +30,7 @@ def serve(config: ServerConfig) -> None:
     if not torch.distributed.is_torchelastic_launched():
         asyncio.run(_serve(config, None))
         return
-    secret = config.identity.derive(b"falkor/v1/workers" + config.job.digest, 32)
+    secret = config.identity.derive(labels.WORKERS + config.job.digest, 32)
     with distributed.workers(config.device, secret=secret) as mask_sum:
         if mask_sum is not None:
             asyncio.run(_serve(config, functools.partial(_spread, mask_sum)))

@@ -5,10 +5,10 @@ import functools
 import hashlib
 from pathlib import Path
 
-from falkor_torch.database import Database, Schema
 from falkor_torch.errors import ProtocolError
 from falkor_torch.services.notices import Plan
 from falkor_torch.services.tensors import Published
+from falkor_torch.storage.database import Database, Schema
 
 _VERSION_1 = (
     "CREATE TABLE owner (job BLOB NOT NULL, funnel BLOB NOT NULL, token BLOB NOT NULL)",

@@ -8,7 +8,6 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from falkor_torch import files
 from falkor_torch.aggregation import Job, Result
 from falkor_torch.crypto import Identity
 from falkor_torch.errors import ArgumentError, NetworkError, ProtocolError, StoreError, check_type
@@ -17,6 +16,7 @@ from falkor_torch.network.blocking import block_on
 from falkor_torch.network.remote import Caller, Remote, persist
 from falkor_torch.services import sizes
 from falkor_torch.services.tensors import Published
+from falkor_torch.storage import files
 from falkor_torch.wire import DIGEST_BYTES, Buffer
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 import falkor_torch as ft
-from benchmarks.flower_nodes import Nodes, node_configs
 from falkor_torch.flower import FalkorStrategy, falkor_mod, to_record, to_state_dict
+from testbed.flower_nodes import Nodes, node_configs
 from tests.aggregation.federation import vector
 
 

@@ -10,8 +10,8 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
 
 import falkor_torch as ft
-from benchmarks.flower_nodes import Nodes
 from falkor_torch.flower import FalkorStrategy, messages, to_record, to_state_dict
+from testbed.flower_nodes import Nodes
 from tests.aggregation.federation import vector
 from tests.flower.federation import Federation, never, sending
 from tests.tools import ROOT

@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from benchmarks.cluster import Cluster
-from tests.services.link import Link
+from testbed.cluster import Cluster
+from testbed.link import Link
 from tests.services.parties import MODEL
 
 

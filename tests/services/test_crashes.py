@@ -9,9 +9,9 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 import pytest
 
 import falkor_torch as ft
-from benchmarks.cluster import free_port
 from falkor_torch.services import Coordinator, Phase
 from falkor_torch.services.tensors import Model
+from testbed.cluster import free_port
 from tests.services.parties import (
     CHAIN,
     LEAVES,

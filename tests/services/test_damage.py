@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import falkor_torch as ft
-from benchmarks.cluster import Cluster
 from falkor_torch.services.kept_enrolments import KeptEnrolments
 from falkor_torch.services.ledger import Ledger
 from falkor_torch.services.notices import Phase, Places, Plan
 from falkor_torch.services.tensors import context_of
+from testbed.cluster import Cluster
 from tests.services.parties import MODEL, alter_replies, assert_mean_of, eventually, flip, take_part
 
 CURES = "delete the folder|open another|upgrade it|name a new"

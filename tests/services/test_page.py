@@ -8,7 +8,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from benchmarks.cluster import free_port, start_service
+from testbed.cluster import free_port, start_service
 from tests.services.test_files import falkor
 from tests.tools import ROOT
 

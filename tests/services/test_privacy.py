@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import falkor_torch as ft
-from falkor_torch import files
 from falkor_torch.services import RemoteClient
+from falkor_torch.storage import files
 
 START = {"w": torch.tensor([100.0, -50.0])}
 MOVED = {"w": START["w"] + torch.tensor([3.0, 4.0])}

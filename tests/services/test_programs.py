@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from benchmarks.cluster import Cluster
+from testbed.cluster import Cluster
 from tests.services.parties import MODEL, assert_mean_of, eventually, take_part
 from tests.tools import ROOT, figures
 

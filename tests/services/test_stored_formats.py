@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import falkor_torch as ft
-from benchmarks.cluster import free_port, start_service
 from falkor_torch.services import Coordinator, RemoteClient
 from falkor_torch.services.ledger import Ledger
 from falkor_torch.services.notices import Phase, Places
 from falkor_torch.services.tensors import Model, Published
+from testbed.cluster import free_port, start_service
 from tests.services.parties import eventually
 from tests.services.test_files import falkor
 from tests.test_stored_formats import V1, load

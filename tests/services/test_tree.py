@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import falkor_torch as ft
-from benchmarks.cluster import Cluster
 from falkor_torch.services import Phase
 from falkor_torch.services.ledger import Ledger
+from testbed.cluster import Cluster
 from tests.services.parties import (
     CHAIN,
     LEAF,

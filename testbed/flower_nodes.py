@@ -23,7 +23,7 @@ from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
 import falkor_torch as ft
-from falkor_torch import files
+from falkor_torch.storage import files
 
 
 class Nodes(InMemoryGrid):

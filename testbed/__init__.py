@@ -1,0 +1,1 @@
+"""Deployments on loopback, for the tests and the benchmarks."""

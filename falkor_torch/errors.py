@@ -1,6 +1,7 @@
 """The errors of falkor_torch. Each says what went wrong and what to do, and none shows a key."""
 
 import operator
+from numbers import Real
 from typing import SupportsIndex
 
 
@@ -55,6 +56,20 @@ def checked_integer(
     if not low <= number <= high:
         raise error(f"{name} must be from {low:,} to {high:,}, not {number:,}")
     return number
+
+
+def checked_number(name: str, value: object, low: float, high: float) -> float:
+    """Return `value` as a float, if it is a number from `low` to `high`."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise ArgumentError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= value <= high:  # type: ignore[operator]
+        raise ArgumentError(f"{name} must be from {low:.10g} to {high:.10g}, not {value}")
+    return float(value)
+
+
+def settle_number(owner: object, name: str, low: float, high: float) -> None:
+    """Do the same for a field of a frozen dataclass."""
+    object.__setattr__(owner, name, checked_number(name, getattr(owner, name), low, high))
 
 
 def check_type(name: str, value: object, expected: type) -> None:

@@ -93,6 +93,11 @@ class Reader:
         self._kind = kind
         self.version = self._read_header(newest_version)
 
+    @property
+    def position(self) -> int:
+        """How many bytes have been read."""
+        return len(self.received) - len(self._left)
+
     def raw(self, size: int) -> bytes:
         """Read `size` bytes."""
         return bytes(self.take(size))
@@ -193,10 +198,7 @@ class Message(ABC):
         if not isinstance(data, Buffer):
             raise ArgumentError(f"from_bytes takes bytes, not {type(data).__name__}")
         reader = Reader(data, cls.KIND, cls.VERSION)
-        try:
-            message = cls.read(reader)
-        except (ArgumentError, EncodingError, UnicodeDecodeError) as error:
-            raise ProtocolError(f"the {cls.KIND} is malformed: {error}") from None
+        message = cls.read_checked(reader)
         digest = reader.raw(DIGEST_BYTES) if cls._ends_in_hash(reader.version) else None
         reader.finish()
         if digest and digest != sha256([reader.received[:-DIGEST_BYTES]]):
@@ -204,6 +206,14 @@ class Message(ABC):
                 f"the {cls.KIND} is damaged: its hash is wrong; restore a good copy"
             )
         return message
+
+    @classmethod
+    def read_checked(cls, reader: Reader) -> Self:
+        """Read the fields, and blame the message for any that makes no sense."""
+        try:
+            return cls.read(reader)
+        except (ArgumentError, EncodingError, UnicodeDecodeError) as error:
+            raise ProtocolError(f"the {cls.KIND} is malformed: {error}") from None
 
     @classmethod
     def _ends_in_hash(cls, version: int) -> bool:
@@ -227,5 +237,7 @@ def words_of(data: Buffer, *, copy: bool = False) -> Tensor:
 
 def bytes_of(tensor: Tensor) -> memoryview:
     """Return a tensor's numbers in row-major order, with no copy if they lie so on the CPU."""
+    if tensor.dtype == torch.int64:  # ring words, which may be few and frequent
+        return tensor.numpy(force=True).ravel().view(np.uint8).data
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data

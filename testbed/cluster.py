@@ -17,7 +17,7 @@ import falkor_torch as ft
 from falkor_torch import cli
 from falkor_torch.encoding import StateDict
 from falkor_torch.services import Coordinator, RemoteClient
-from falkor_torch.services.notices import Plan
+from falkor_torch.services.messages import Plan
 from falkor_torch.storage import files
 
 # Importing torch takes seconds, so one process does it for all.

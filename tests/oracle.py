@@ -33,9 +33,9 @@ def signed(value):
     return (value + 2**63) % 2**64 - 2**63
 
 
-def checksums(words):
+def checksums(words, position=0):
     words = [int(word) for word in words]
-    return [signed(sum(words)), signed(sum(i * word for i, word in enumerate(words, 1)))]
+    return [signed(sum(words)), signed(sum(i * word for i, word in enumerate(words, position + 1)))]
 
 
 def numbers(tensor):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from falkor_torch.services.tensors import Model, Published
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +14,6 @@ import falkor_torch as ft
 from falkor_torch import wire
 from falkor_torch.aggregation.spending import Spent, SpentRounds
 from falkor_torch.aggregation.ticket_slot import SlotState
-from falkor_torch.services.tensors import Model, Published
 from tests.aggregation.federation import Federation
 
 

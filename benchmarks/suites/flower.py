@@ -18,6 +18,7 @@ import falkor_torch as ft
 from benchmarks import secaggplus
 from benchmarks.measure import Row, time_row
 from benchmarks.parties import SERVERS, WEIGHT, resnet18
+from falkor_torch.encoding import CompactEncoding
 from falkor_torch.flower import FalkorStrategy, falkor_mod
 from testbed.flower_nodes import Nodes, node_configs
 
@@ -95,9 +96,9 @@ def _message_round(
         )
 
     clients, helpers = node_configs(folder, CLIENTS, SERVERS - 1)
-    if encoding and encoding.lanes:
+    if isinstance(encoding, CompactEncoding):
         for config in clients:
-            config.update({"falkor-bound": encoding.lanes.bound, "falkor-max-weight": WEIGHT})
+            config.update({"falkor-bound": encoding.bound, "falkor-max-weight": WEIGHT})
     grid = Nodes(app, clients + helpers if encoding else clients)
     strategy: Strategy = FedAvg(fraction_evaluate=0)
     if encoding:

@@ -19,7 +19,8 @@ from benchmarks.measure import Row, cpu_seconds, memory_row, rate_row, resident_
 from benchmarks.parties import SERVERS, resnet18
 from falkor_torch.encoding import StateDict
 from falkor_torch.network import Address
-from falkor_torch.network.remote import Caller, Remote, persist
+from falkor_torch.network.remote import Caller, Remote
+from falkor_torch.network.retries import persist
 from testbed.cluster import CONTEXT, Cluster, free_port, wait_until_listening
 
 _TINY = {"w": torch.zeros(1)}  # a global model, where only uploads are timed

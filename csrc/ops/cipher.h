@@ -4,7 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <torch/library.h>
 
-#include "kernels/cipher.h"
+#include "kernels/random/cipher.h"
 #include "ops/memory.h"
 #include "ops/tensors.h"
 

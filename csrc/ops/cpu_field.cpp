@@ -1,7 +1,7 @@
 // Gives the schemas in falkor_torch/ops/field.py their CPU kernels.
 #include <torch/library.h>
 
-#include "kernels/field/linear.h"
+#include "kernels/mpc/prime_field.h"
 #include "ops/cpu_scope.h"
 #include "ops/tensors.h"
 

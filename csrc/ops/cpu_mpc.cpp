@@ -2,8 +2,8 @@
 // with a last dimension of 2.
 #include <torch/library.h>
 
-#include "kernels/noise/discrete_gaussian.h"
-#include "kernels/wide/ring.h"
+#include "kernels/mpc/wide_ring.h"
+#include "kernels/random/discrete_gaussian.h"
 #include "ops/cpu_scope.h"
 #include "ops/memory.h"
 #include "ops/tensors.h"
@@ -89,14 +89,16 @@ at::Tensor wide_bits(const at::Tensor& plane, int64_t n) {
   return out;
 }
 
-at::Tensor discrete_gaussian(const at::Tensor& key, int64_t sigma, int64_t n) {
+at::Tensor discrete_gaussian(const at::Tensor& key, int64_t sigma, int64_t n, int64_t position) {
   const at::Tensor rows = byte_rows("key", key, aes::kKeyBytes);
-  TORCH_CHECK_VALUE(rows.size(0) == 1 && n >= 0, "there must be one key, and n must be 0 or more");
+  TORCH_CHECK_VALUE(rows.size(0) == 1 && n >= 0 && position >= 0,
+                    "there must be one key, and n and position must be 0 or more");
   TORCH_CHECK_VALUE(sigma >= 1 && static_cast<uint64_t>(sigma) <= kernels::kMaxNoiseDeviation,
                     "sigma must be from 1 to 2^58, not ", sigma);
   at::Tensor noise = empty_words(n, key.device());
   kernels::DiscreteGaussian job{{rows.const_data_ptr<uint8_t>(), aes::kKeyBytes},
                                 static_cast<uint64_t>(sigma),
+                                static_cast<uint64_t>(position),
                                 write_words(noise)};
   kernels::discrete_gaussian(CpuScope::where(), job);
   wipe(job.keys);

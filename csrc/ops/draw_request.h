@@ -1,7 +1,7 @@
 // How the generator, which lives in the CPU library, asks either device to draw.
 #pragma once
 
-#include "kernels/draw.h"
+#include "kernels/random/draw.h"
 #include "ops/tensors.h"
 
 namespace falkor::ops {

@@ -4,8 +4,8 @@
 
 #include <torch/library.h>
 
-#include "kernels/derive_keys.h"
-#include "kernels/mask_sum.h"
+#include "kernels/masking/derive_keys.h"
+#include "kernels/masking/mask_sum.h"
 #include "ops/memory.h"
 #include "ops/tensors.h"
 

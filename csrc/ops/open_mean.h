@@ -1,7 +1,7 @@
 // falkor::open_mean, on the CPU.
 #pragma once
 
-#include "kernels/open_mean.h"
+#include "kernels/masking/open_mean.h"
 #include "ops/payload.h"
 
 namespace falkor::ops {
@@ -12,11 +12,14 @@ inline at::ScalarType decoded_type(const at::Tensor& mean) {
   return mean.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
+// Returns the checksums of as many words of the sum as the means take.
 template <class Scope>
-std::tuple<int64_t, int64_t, bool> open_mean(at::TensorList parts, at::TensorList means,
-                                             at::TensorList starts, int64_t fraction_bits,
-                                             bool compact) {
-  kernels::OpenMean job{{}, {}, static_cast<int>(fraction_bits)};
+std::tuple<int64_t, int64_t> open_mean(at::TensorList parts, at::TensorList means,
+                                       at::TensorList starts, int64_t position,
+                                       int64_t fraction_bits, bool compact, int64_t weight,
+                                       int64_t clients) {
+  kernels::OpenMean job{
+      {}, {}, static_cast<uint64_t>(position), static_cast<int>(fraction_bits), weight, clients};
   std::vector<at::Tensor> decoded, held;
   for (const at::Tensor& tensor : means) {
     const at::Tensor mean = with_huge_pages(as_real(tensor));
@@ -33,16 +36,16 @@ std::tuple<int64_t, int64_t, bool> open_mean(at::TensorList parts, at::TensorLis
   }
   for (const at::Tensor& part : parts) {
     const auto words = read_words(part);
-    TORCH_CHECK_VALUE(words.size == kernels::payload_words(job.means) + kernels::kTrailerWords,
-                      "each part must have the words of all the means, and a trailer");
+    TORCH_CHECK_VALUE(words.size >= kernels::payload_words(job.means),
+                      "each part must have the words of all the means");
     job.parts.push_back(words.data);
   }
-  const kernels::Opened opened = kernels::open_mean(Scope(at::kCPU).where(), job);
+  const kernels::Checksums found = kernels::open_mean(Scope(at::kCPU).where(), job);
   for (size_t i = 0; i < means.size(); ++i) {
     const at::Tensor mean = as_real(means[i]);
     if (decoded[i].scalar_type() != mean.scalar_type()) mean.copy_(decoded[i]);
   }
-  return {opened.weight, opened.count, opened.intact};
+  return {static_cast<int64_t>(found.plain), static_cast<int64_t>(found.weighted)};
 }
 
 }  // namespace falkor::ops

@@ -4,7 +4,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
-#include "kernels/mask_update.h"
+#include "kernels/masking/mask_update.h"
 #include "ops/memory.h"
 #include "ops/tensors.h"
 
@@ -58,18 +58,18 @@ inline at::Tensor attach_start(kernels::Segment& segment, at::TensorList starts,
                                const at::Tensor& numbers) {
   if (index >= starts.size() || starts[index].numel() == 0) return {};
   at::Tensor start = as_real(starts[index]).to(numbers.options()).contiguous();
-  TORCH_CHECK_VALUE(start.sizes() == numbers.sizes(), "a start must have its tensor's shape");
+  TORCH_CHECK_VALUE(start.numel() == numbers.numel(), "a start must have its tensor's size");
   segment.start = start.const_data_ptr();
   return start;
 }
 
-// With a `lane_limit`, floats are paired, and `seed` decides how they are rounded.
+// Returns `n` words from `position` on, the checksums that they had unmasked, and a flag for each
+// tensor. With a `lane_limit`, floats are paired, and `seed` decides how they are rounded.
 template <class Scope>
-std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, at::TensorList starts,
-                                               const at::Tensor& keys, const at::Tensor& ivs,
-                                               int64_t weight, int64_t fraction_bits, int64_t limit,
-                                               std::optional<int64_t> lane_limit, int64_t seed,
-                                               double factor) {
+std::tuple<at::Tensor, at::Tensor, at::Tensor> mask_update(
+    at::TensorList update, at::TensorList starts, const at::Tensor& keys, const at::Tensor& ivs,
+    int64_t position, int64_t n, int64_t weight, int64_t fraction_bits, int64_t limit,
+    std::optional<int64_t> lane_limit, int64_t seed, double factor) {
   const StreamTensors masks(keys, ivs);
   const Scope scope(keys.device());
   std::vector<at::Tensor> numbers, held;
@@ -78,8 +78,12 @@ std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, at::Tensor
     numbers.push_back(as_real(tensor));
     segments.push_back(next_segment(segments, numbers.back(), lane_limit.has_value()));
   }
-  const at::Tensor words =
-      empty_words(kernels::payload_words(segments) + kernels::kTrailerWords, keys.device());
+  const auto filled = static_cast<int64_t>(kernels::payload_words(segments));
+  TORCH_CHECK_VALUE(position >= 0 && position % 2 == 0 && n >= filled,
+                    "position must be even, and n must leave room for the update");
+  const at::Tensor words = empty_words(n, keys.device());
+  words.narrow(0, filled, n - filled).zero_();
+  const at::Tensor checksums = at::zeros({2}, words.options());
   const at::Tensor refused =
       at::zeros({static_cast<int64_t>(update.size())}, words.options().dtype(at::kInt));
   for (size_t i = 0; i < segments.size(); ++i) {
@@ -89,25 +93,26 @@ std::tuple<at::Tensor, at::Tensor> mask_update(at::TensorList update, at::Tensor
     held.push_back(attach_start(segments[i], starts, i, numbers[i]));
   }
   const auto bits = static_cast<int>(fraction_bits);
-  kernels::mask_update(
-      scope.where(),
-      {std::move(segments), kernels::Encoder(weight, bits, limit, factor),
-       kernels::PairEncoder(weight, bits, lane_limit.value_or(0), seed), masks.streams(),
-       write_words(words).data, static_cast<uint32_t*>(refused.mutable_data_ptr())});
-  return {words, refused};
+  kernels::mask_update(scope.where(),
+                       {std::move(segments), kernels::Encoder(weight, bits, limit, factor),
+                        kernels::PairEncoder(weight, bits, lane_limit.value_or(0), seed),
+                        masks.streams(), static_cast<uint64_t>(position), write_words(words),
+                        static_cast<kernels::Checksums*>(checksums.mutable_data_ptr()),
+                        static_cast<uint32_t*>(refused.mutable_data_ptr())});
+  return {words, checksums, refused};
 }
 
 template <class Scope>
-at::Tensor fold(const at::Tensor& words, const std::optional<at::Tensor>& total) {
+at::Tensor fold(const at::Tensor& words, const std::optional<at::Tensor>& total, int64_t position) {
   if (total) {
     TORCH_CHECK_VALUE(total->device() == words.device() && total->sizes() == words.sizes(),
                       "words and total must have one shape and device");
   }
   const Scope scope(words.device());
   at::Tensor checksums = at::zeros({2}, words.options());
-  kernels::fold(scope.where(),
-                {read_words(words), static_cast<kernels::Checksums*>(checksums.mutable_data_ptr()),
-                 total ? write_words(*total).data : nullptr});
+  kernels::fold(scope.where(), {read_words(words), static_cast<uint64_t>(position),
+                                static_cast<kernels::Checksums*>(checksums.mutable_data_ptr()),
+                                total ? write_words(*total).data : nullptr});
   return checksums;
 }
 

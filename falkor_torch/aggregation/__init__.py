@@ -1,21 +1,26 @@
 """Falkor's roles and messages. They do no networking: the caller carries the messages."""
 
+from falkor_torch.aggregation.chunked import ChunkedUpload
 from falkor_torch.aggregation.client import Client
 from falkor_torch.aggregation.cohort import Cohort
 from falkor_torch.aggregation.enrolment import Enrolment
 from falkor_torch.aggregation.funnel import Funnel
 from falkor_torch.aggregation.job import Job
 from falkor_torch.aggregation.local import LocalFederation
+from falkor_torch.aggregation.mean import MeanDecoder
 from falkor_torch.aggregation.messages import MaskedSum, Share, Upload
 from falkor_torch.aggregation.privacy import Privacy
-from falkor_torch.aggregation.release import deal
-from falkor_torch.aggregation.result import Result, reconstruct
+from falkor_torch.aggregation.result import Result
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.server import Server
+from falkor_torch.aggregation.shares import Answer
 from falkor_torch.aggregation.spending import Spending
+from falkor_torch.aggregation.steps import deal, reconstruct
 from falkor_torch.aggregation.ticket import Ticket
 
 __all__ = [
+    "Answer",
+    "ChunkedUpload",
     "Client",
     "Cohort",
     "Enrolment",
@@ -23,6 +28,7 @@ __all__ = [
     "Job",
     "LocalFederation",
     "MaskedSum",
+    "MeanDecoder",
     "Privacy",
     "Result",
     "Round",

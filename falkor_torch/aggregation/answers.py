@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from falkor_torch.aggregation.job import Job
 from falkor_torch.aggregation.round_id import VERSION_1, RoundId
-from falkor_torch.aggregation.store import Answer, Store
+from falkor_torch.aggregation.store import AnswerRecord, Store
 from falkor_torch.aggregation.ticket import TICKET_BYTES
 from falkor_torch.aggregation.ticket_slot import RuntimeTicketSlot, SlotState, TicketSlot
 from falkor_torch.crypto import Identity
@@ -72,7 +72,7 @@ class Answers:
             if not (state and (state.number, state.ticket) == (number, _NO_TICKET)):
                 self._issue(number, _NO_TICKET)
 
-    def commit(self, round_: RoundId, answer: Answer) -> Answer:
+    def commit(self, round_: RoundId, answer: AnswerRecord) -> AnswerRecord:
         """Hold to one request for a round, and return the answer that is on record for it."""
         with self._slot.locked():
             recorded = self._store.answer_to(round_.number)

@@ -1,14 +1,16 @@
 """The party that holds private data."""
 
+import functools
 import logging
 import secrets
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from falkor_torch import ops
+from falkor_torch.aggregation.chunked import ChunkedUpload
 from falkor_torch.aggregation.cohort import NONCE_BYTES, mask_keys
 from falkor_torch.aggregation.enrolment import SECRET_BYTES, Enrolment, shared_secret
 from falkor_torch.aggregation.job import Job
@@ -16,11 +18,12 @@ from falkor_torch.aggregation.messages import Upload
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.spending import Spending
 from falkor_torch.crypto import Identity, PublicIdentity, check_vouched, checked_identities
-from falkor_torch.encoding import Layout, StateDict
-from falkor_torch.encoding.fixed_point import change_of
+from falkor_torch.encoding import Model
+from falkor_torch.encoding.encoder import Encoder, Masks, Starts
 from falkor_torch.errors import ArgumentError, EncodingError, check_type, checked_integer
 
-_Masks: TypeAlias = tuple[Tensor, Tensor]  # a key and an IV for each server
+T = TypeVar("T")
+
 _log = logging.getLogger("falkor_torch")
 
 
@@ -68,7 +71,7 @@ class Client:
         """Return a message for each of the job's servers, in order."""
         return [Enrolment.create(self.identity, self.job.digest, s) for s in self.job.servers]
 
-    def mask(self, round_: Round, update: StateDict, weight: int = 1) -> Upload:
+    def mask(self, round_: Round, update: Model, weight: int = 1) -> Upload:
         """Encode and mask an update, on its GPU if it is on one.
 
         Every call draws new masks. To retry a failed send, send the same upload again.
@@ -86,62 +89,64 @@ class Client:
             EncodingError: The update does not fit the job, or holds a NaN or too large a value.
             BudgetError: The round would spend more privacy than this client has left.
         """
+
+        def whole(nonce: bytes, encoder: Encoder | None) -> Upload:
+            words = ops.zero_words(0, "cpu") if encoder is None else encoder.whole()
+            return Upload(round_.id, self.id, nonce, words)
+
+        return self._upload(round_, update, weight, whole)
+
+    def begin(self, round_: Round, update: Model, weight: int = 1) -> ChunkedUpload:
+        """Do as `mask` does, but only check the update now, and mask each chunk on demand.
+
+        The update must stay as it is until the last chunk has been sent.
+        """
+        return self._upload(
+            round_, update, weight, functools.partial(ChunkedUpload, round_, self.id)
+        )
+
+    def _upload(
+        self, round_: Round, update: Model, weight: int, make: Callable[[bytes, Encoder | None], T]
+    ) -> T:
+        """`make` takes a nonce and what to send under it, and raises if that does not fit."""
         check_type("round_", round_, Round)
         round_.id.check_job(self.job.digest, "the round")
         starts = round_.checked_starts()
         nonce = secrets.token_bytes(NONCE_BYTES)
         masks = mask_keys(self._secrets, round_.id, np.frombuffer(nonce, np.uint8))
         try:
-            words = self._words_of(update, weight, starts, masks)
+            upload = make(nonce, self._encoder(update, weight, starts, masks))
         except EncodingError as error:
             if self.job.privacy is None or not round_.id.tickets:
                 raise
             _log.error("falkor_torch: sending zeros to round %d: %s", round_.number, error)
-            words = self._words_of_nothing(masks)
+            upload = make(nonce, self._encoder_of_nothing(masks))
         self._spend(round_)
-        return Upload(round_.id, self.id, nonce, words)
+        return upload
 
     def _spend(self, round_: Round) -> None:
         if self._spending is not None:
             self._spending.add(round_)
 
-    def _words_of(
-        self, update: StateDict, weight: int, starts: Sequence[Tensor], masks: _Masks
-    ) -> Tensor:
+    def _encoder(self, update: Model, weight: int, starts: Starts, masks: Masks) -> Encoder | None:
         job, factor = self.job, 1.0
         if job.privacy is None:
             weight = checked_integer("weight", weight, 0, 2**63, EncodingError)
         if weight == 0:
-            return self._words_of_nothing(masks)
-        if job.privacy is not None:
-            weight, factor = 1, job.privacy.clipping_factor(job.layout.arrange(update), starts)
-        words = job.encoding.mask(
-            job.layout,
-            update,
-            masks,
-            weight=weight,
-            max_clients=job.max_clients,
-            factor=factor,
-            starts=starts,
-        )
-        if job.release is not None and job.privacy is None:  # clipping gives a bound of its own
-            changes = {
-                entry.name: change_of(update[entry.name], start)
-                for entry, start in zip(job.layout.entries, starts, strict=False)
-            }
-            job.release.check_update(job.inputs, changes or update)
-        return words
+            return self._encoder_of_nothing(masks)
+        tensors = job.layout.arrange(update)
+        if job.privacy is None:
+            job.output.check_update(tensors, starts)
+        else:  # clipping gives a bound of its own
+            weight, factor = 1, job.privacy.clipping_factor(tensors, starts)
+        scaling = job.encoding.scaling(weight, job.max_clients, factor)
+        return Encoder(job.codec, tensors, masks, scaling, starts)
 
-    def _words_of_nothing(self, masks: _Masks) -> Tensor:
+    def _encoder_of_nothing(self, masks: Masks) -> Encoder | None:
         job = self.job
         if job.privacy is None:  # masked zeros would count towards min_clients, and hide nobody
-            return torch.empty(0, dtype=torch.int64, device="cpu")
-        zeros = {
-            "zeros": torch.zeros((), dtype=torch.float64, device="cpu").expand(job.layout.words)
-        }
-        return job.encoding.mask(
-            Layout.of(zeros), zeros, masks, weight=1, max_clients=job.max_clients
-        )
+            return None
+        return Encoder(job.codec, (), masks, job.encoding.scaling(1, job.max_clients))
 
     def __repr__(self) -> str:
         return f"Client({self.id.hex()})"

@@ -1,6 +1,8 @@
 """Who took part in a round."""
 
 import hashlib
+import struct
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -44,6 +46,15 @@ class Cohort(wire.Message):
         if (ids[1:] <= ids[:-1]).any():
             raise ProtocolError("the cohort repeats a client, or is out of order; ask a Funnel")
 
+    @classmethod
+    def of(cls, round_: RoundId, nonces: Mapping[bytes, bytes]) -> Self:
+        """Return the cohort of clients with these nonces."""
+        return cls(round_, b"".join(sorted(map(b"".join, nonces.items()))))
+
+    def by_client(self) -> dict[bytes, bytes]:
+        """Return each client's nonce."""
+        return nonces_in(self.members)
+
     def __len__(self) -> int:
         return len(self.members) // MEMBER_BYTES
 
@@ -62,7 +73,7 @@ class Cohort(wire.Message):
 
     def ids(self) -> NDArray[np.bytes_]:
         """Return the clients' ids as an array."""
-        return np.frombuffer(self.members, ID_DTYPE)[::2]
+        return ids_in(self.members)
 
     def nonces(self) -> NDArray[np.uint8]:
         """Return a row for each client."""
@@ -81,6 +92,25 @@ class Cohort(wire.Message):
 
     def __repr__(self) -> str:
         return f"Cohort({self.round}, {len(self):,} clients)"
+
+
+def ids_in(members: bytes) -> NDArray[np.bytes_]:
+    """Return the ids, from ids that are each followed by a nonce."""
+    return np.frombuffer(members, ID_DTYPE)[::2]
+
+
+def nonces_in(members: bytes) -> dict[bytes, bytes]:
+    """Return each client's nonce, from the same."""
+    return dict(struct.iter_unpack(f"{FINGERPRINT_BYTES}s{NONCE_BYTES}s", members))
+
+
+def check_are_new(clients: Iterable[bytes], counted: Mapping[bytes, bytes]) -> None:
+    """Refuse to count a client twice."""
+    if twice := [client for client in clients if client in counted]:
+        raise ProtocolError(
+            f"client {min(twice).hex()} is in this sum already; merge each child once, "
+            "and have each client upload to one funnel"
+        )
 
 
 def mask_keys(secrets: Tensor, round_: RoundId, nonces: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,15 @@
 """The public party that adds up uploads."""
 
 import threading
+from collections.abc import Iterable
 
-import numpy as np
 from torch import Tensor
 
 from falkor_torch import ops
-from falkor_torch.aggregation.cohort import NONCE_BYTES, Cohort
+from falkor_torch.aggregation.cohort import Cohort, check_are_new
 from falkor_torch.aggregation.messages import MaskedSum, Upload
 from falkor_torch.aggregation.round import Round
+from falkor_torch.encoding import Section
 from falkor_torch.errors import ProtocolError, check_type
 
 
@@ -23,7 +24,7 @@ class Funnel:
         self.round = round_
         self._sum = ops.zero_words(round_.job.words, ops.checked_device(device))
         self._nonces: dict[bytes, bytes] = {}
-        self._checksums: dict[bytes, tuple[int, int]] = {}  # tell a retry from other words
+        self._checksums: dict[bytes, ops.Checksums] = {}  # tell a retry from other words
         self._total: MaskedSum | None = None
         self._lock = threading.Lock()
 
@@ -48,6 +49,21 @@ class Funnel:
             self._checksums[upload.client] = ops.fold(words, self._sum)
             self._nonces[upload.client] = upload.nonce
 
+    def add_chunks(
+        self, client: bytes, nonce: bytes, chunks: Iterable[tuple[Section, Tensor]]
+    ) -> None:
+        """Add the upload of a client in this process, as it is made.
+
+        If the chunks break off after the first, the sum will fail its check.
+        """
+        with self._lock:
+            self._check_open()
+            self._check_room(1)
+            check_are_new([client], self._nonces)
+            for section, words in chunks:
+                section.of(self._sum).add_(words.to(self._sum.device))
+            self._nonces[client] = nonce
+
     def merge(self, child: MaskedSum) -> None:
         """Add another funnel's sum.
 
@@ -58,15 +74,10 @@ class Funnel:
         check_type("child", child, MaskedSum)
         child.cohort.round.check_round(self.round.id, "the masked sum")
         words = child.checked_words(len(self._sum)).to(self._sum.device)
-        nonces = np.ascontiguousarray(child.cohort.nonces()).view(f"V{NONCE_BYTES}").ravel()
-        members = dict(zip(child.cohort.clients, nonces.tolist(), strict=True))
+        members = child.cohort.by_client()
         with self._lock:
             self._check_open()
-            if twice := members.keys() & self._nonces.keys():
-                raise ProtocolError(
-                    f"client {min(twice).hex()} is in this sum already; merge each child once, "
-                    "and have each client upload to one funnel"
-                )
+            check_are_new(members, self._nonces)
             self._check_room(len(members))
             ops.fold(words, self._sum)
             self._nonces.update(members)
@@ -75,25 +86,14 @@ class Funnel:
         """End the round, and return the sum with its cohort. Closing again returns the same."""
         with self._lock:
             if self._total is None:
-                members = b"".join(sorted(map(b"".join, self._nonces.items())))
-                self._total = MaskedSum(
-                    Cohort(self.round.id, members), self._sum, self.round.starts
-                )
+                cohort = Cohort.of(self.round.id, self._nonces)
+                self._total = MaskedSum(cohort, self._sum, self.round.starts)
             return self._total
 
     @property
     def clients(self) -> int:
         """How many clients are in the sum so far."""
         return len(self._nonces)
-
-    @property
-    def words(self) -> Tensor:
-        """The sum so far, and not a copy of it."""
-        return self._sum
-
-    def nonce_of(self, client: bytes) -> bytes | None:
-        """Return the nonce of a client's upload, if that is in the sum."""
-        return self._nonces.get(client)
 
     def _check_open(self) -> None:
         if self._total is not None:
@@ -105,7 +105,7 @@ class Funnel:
                 f"the round is full: the job's max_clients is {most:,}; take part in the next one"
             )
 
-    def _check_is_retry(self, upload: Upload, checksums: tuple[int, int]) -> None:
+    def _check_is_retry(self, upload: Upload, checksums: ops.Checksums) -> None:
         # Of a client that came through a child, only the nonce is known.
         same_words = self._checksums.get(upload.client, checksums) == checksums
         if not same_words or self._nonces[upload.client] != upload.nonce:

@@ -8,17 +8,18 @@ from typing import NoReturn, Self
 
 from typing_extensions import override
 
-from falkor_torch import labels, ops, wire
-from falkor_torch.aggregation.options import Options, Updates
+from falkor_torch import labels, wire
+from falkor_torch.aggregation.mean import Mean
+from falkor_torch.aggregation.options import Options, releases
+from falkor_torch.aggregation.output import JointOutput, Output, OutputTerms, Updates
 from falkor_torch.aggregation.privacy import Privacy
-from falkor_torch.aggregation.round import Round, hash_of, starts_of, ticket_values
+from falkor_torch.aggregation.round import Round, ticket_values
 from falkor_torch.aggregation.round_id import KINDS, RoundId
+from falkor_torch.aggregation.starts import hash_of, starts_of
 from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.crypto import PublicIdentity, checked_identities
-from falkor_torch.encoding import Encoding, Layout, StateDict
+from falkor_torch.encoding import Codec, Encoding, Layout, Model, Section, tensors_of
 from falkor_torch.errors import ArgumentError, check_type, checked_integer
-from falkor_torch.mpc import RELEASES, Newton, Release
-from falkor_torch.mpc.release import Inputs
 
 MAX_CLIENTS = 2**31 - 1
 MAX_PARTIES = 2**14  # of each kind that a job lists
@@ -32,7 +33,8 @@ class Job(wire.Message):
     keys could play every server.
 
     Args:
-        template: A `state_dict` with the names, shapes and dtypes of every update.
+        template: A `state_dict` with the names, shapes and dtypes of every update, or the path of a
+            safetensors file or a folder of them.
         servers: Two or more public identities. An update stays hidden while one is honest.
         min_clients: The smallest cohort that a server will unmask, 2 or more.
         max_clients: The largest. A smaller one leaves room for larger values and weights.
@@ -54,14 +56,14 @@ class Job(wire.Message):
 
     def __init__(
         self,
-        template: StateDict | Layout,
+        template: Model | Layout,
         servers: Iterable[PublicIdentity],
         *,
         min_clients: int,
         max_clients: int = 1000,
         encoding: Encoding = Encoding(),
         privacy: Privacy | None = None,
-        release: Release | None = None,
+        release: OutputTerms | None = None,
         updates: Updates | None = None,
         coordinator: PublicIdentity | None = None,
         funnels: Iterable[PublicIdentity] = (),
@@ -73,7 +75,7 @@ class Job(wire.Message):
         self.encoding = encoding
         self.min_clients = checked_integer("min_clients", min_clients, 2, MAX_CLIENTS)
         self.max_clients = checked_integer("max_clients", max_clients, min_clients, MAX_CLIENTS)
-        encoding.scale_bits(self.max_clients)  # refuses a useless one
+        self.codec = Codec(self.layout, encoding, self.max_clients)
         self.servers = _checked_parties("servers", servers, fewest=2)
         self.funnels = _checked_parties("funnels", funnels)
         for name, party in (("coordinator", coordinator), ("dealer", dealer)):
@@ -89,9 +91,10 @@ class Job(wire.Message):
         self.privacy = privacy
         self.release = release
         self._check_privacy_and_release()
+        self.output: Output = Mean(self) if release is None else release.output_of(self)
         self.updates = _checked_updates(updates, privacy, release)
         if self.version > 1:  # a stored job has to open, and its clients then set their own budget
-            self._check_terms_since_version_2()
+            self._check_has_budget()
         self._bytes = b"".join(super().to_buffers())
 
     @cached_property
@@ -107,40 +110,34 @@ class Job(wire.Message):
     @property
     def words(self) -> int:
         """The length of an upload or a masked sum."""
-        return self.encoding.words(self.layout)
+        return self.codec.whole.stop
+
+    @property
+    def sections(self) -> tuple[Section, ...]:
+        """The ranges of those words in which a round moves."""
+        return self.codec.sections
 
     @property
     def share_words(self) -> int:
         """The length of a share, from `server.share` or `server.release`."""
-        if self.release is None:
-            return self.words
-        return 2 * self.release.outputs(self.layout) + ops.TRAILER_WORDS
+        return self.output.share_words
 
     @property
     def works_on_shares(self) -> bool:
         """Whether servers run `release` with a dealer, and refuse to hand out their shares."""
-        return self.release is not None
+        return isinstance(self.output, JointOutput)
 
     @property
     def needs_model(self) -> bool:
         """Whether a round that had no model to take off its updates would be wrong."""
         return self.updates == "models" and not (self.privacy is None and self.release is None)
 
-    @property
-    def inputs(self) -> Inputs:
-        """What a release needs to know of the sums."""
-        bits, fewest = self.encoding.fraction_bits, self.min_clients
-        if self.privacy is None:
-            return Inputs(self.layout, bits)
-        largest = self.privacy.largest_sum(self.layout, bits, fewest, len(self.servers))
-        return Inputs(self.layout, bits, largest / fewest / 2**bits)
-
     def round(
         self,
         number: int,
         context: bytes = b"",
         *,
-        model: StateDict | bytes | None = None,
+        model: Model | bytes | None = None,
         tickets: Iterable[Ticket] = (),
         config: bytes = b"",
         kind: str = KINDS[0],
@@ -163,6 +160,7 @@ class Job(wire.Message):
         if model is None or isinstance(model, bytes):
             model_hash, starts = model or b"", None
         else:
+            model = tensors_of(model)
             model_hash, starts = hash_of(model), starts_of(self, model)
         id_ = RoundId(self.digest, number, context, kind, model_hash, config, values)
         return Round(self, id_, starts)
@@ -213,30 +211,26 @@ class Job(wire.Message):
         return job
 
     def _check_privacy_and_release(self) -> None:
-        if self.encoding.lanes and not (self.privacy is None and self.release is None):
+        if self.codec.floats_in_a_word > 1 and not (self.privacy is None and self.release is None):
             raise ArgumentError(
                 "the compact encoding has no room for privacy= or release=; use the default one"
             )
         if self.privacy is not None:
             check_type("privacy", self.privacy, Privacy)
-            bits = self.encoding.fraction_bits
+            bits = self.codec.fraction_bits
             self.privacy.check_job(self.layout, bits, self.max_clients, len(self.servers))
-        if self.release is not None:
-            if type(self.release) not in RELEASES.values():
-                raise ArgumentError(
-                    f"release must be one of mpc.{'(), '.join(RELEASES)}(), "
-                    f"not of type {type(self.release).__name__}"
-                )
-            self.release.check_job(self.inputs)
+        if self.release is not None and type(self.release) not in releases().values():
+            raise ArgumentError(
+                f"release must be one of mpc.{'(), '.join(releases())}(), "
+                f"not of type {type(self.release).__name__}"
+            )
 
-    def _check_terms_since_version_2(self) -> None:
+    def _check_has_budget(self) -> None:
         if self.coordinator and self.privacy and self.privacy.rounds is None:
             raise ArgumentError(
                 "a job with a coordinator needs a privacy budget, or its root could open any "
                 "number of rounds; give Privacy rounds=, or use Privacy.for_budget"
             )
-        if self.release is not None:
-            self.release.check_resolution(2.0**-self.encoding.fraction_bits)
 
     def __setattr__(self, name: str, value: object) -> None:
         if hasattr(self, "_bytes"):  # the digest vouches for every field
@@ -266,13 +260,17 @@ class Job(wire.Message):
         )
 
 
-def _checked_updates(updates: Updates | None, privacy: object, release: object) -> Updates:
+def _checked_updates(
+    updates: Updates | None, privacy: Privacy | None, release: OutputTerms | None
+) -> Updates:
     if updates not in (None, "models", "changes"):
         raise ArgumentError('updates must be "models" or "changes"')
-    if isinstance(release, Newton):
-        if updates == "models":
-            raise ArgumentError("Newton takes gradients and Hessians; leave out updates=")
-        return "changes"
+    if release is not None and release.UPDATES is not None:
+        if updates not in (None, release.UPDATES):
+            raise ArgumentError(
+                f'{type(release).__name__} takes only "{release.UPDATES}"; leave out updates='
+            )
+        return release.UPDATES
     if updates is None and not (privacy is None and release is None):
         raise ArgumentError(
             'with privacy= or release=, say what clients hand in: updates="models" for trained '

@@ -12,20 +12,33 @@ from falkor_torch import ops
 from falkor_torch.aggregation.client import Client
 from falkor_torch.aggregation.funnel import Funnel
 from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES, Job
-from falkor_torch.aggregation.options import Updates
+from falkor_torch.aggregation.output import OutputTerms, Updates
 from falkor_torch.aggregation.privacy import Privacy
-from falkor_torch.aggregation.release import deal
-from falkor_torch.aggregation.result import Result, reconstruct
+from falkor_torch.aggregation.result import Result
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.server import Server
+from falkor_torch.aggregation.steps import moved
 from falkor_torch.crypto import Identity
-from falkor_torch.encoding import Encoding, Layout, StateDict
+from falkor_torch.encoding import Encoding, Layout, Model, tensors_of
+from falkor_torch.encoding.encoder import Encoder
 from falkor_torch.errors import ArgumentError, EncodingError, check_type, checked_integer
-from falkor_torch.mpc import Release
-from falkor_torch.parties import Program, run_together
 
 
 class _LocalClient(Client):
+    def add_to(
+        self, funnel: Funnel, update: Model, weight: int, *, check_first: bool = False
+    ) -> None:
+        """Mask an update straight into a sum. To go on after a refusal, `check_first`."""
+
+        def add(nonce: bytes, encoder: Encoder | None) -> None:
+            if encoder is not None:
+                sections = self.job.sections
+                for section in sections[1:] if check_first else ():
+                    encoder.check(section)
+                funnel.add_chunks(self.id, nonce, encoder.chunks(sections))
+
+        self._upload(funnel.round, update, weight, add)
+
     @override
     def _spend(self, round_: Round) -> None:
         """The federation counts the rounds, as it knows which of them were opened."""
@@ -51,17 +64,18 @@ class LocalFederation:
 
     def __init__(
         self,
-        template: StateDict,
+        template: Model,
         clients: int,
         *,
         min_clients: int,
         servers: int = 3,
         encoding: Encoding = Encoding(),
         privacy: Privacy | None = None,
-        release: Release | None = None,
+        release: OutputTerms | None = None,
         updates: Updates | None = None,
         device: ops.Device | None = None,
     ) -> None:
+        template = tensors_of(template)
         clients = checked_integer("clients", clients, 2, MAX_CLIENTS)
         self._server_count = checked_integer("servers", servers, 2, MAX_PARTIES)
         self._new_job = functools.partial(
@@ -82,9 +96,9 @@ class LocalFederation:
 
     def aggregate(
         self,
-        updates: Iterable[tuple[int, StateDict, int]],
+        updates: Iterable[tuple[int, Model, int]],
         *,
-        model: StateDict | None = None,
+        model: Model | None = None,
         on_error: Callable[[int, EncodingError], None] | None = None,
     ) -> Result:
         """Run one round. Clients that are not in `updates` have dropped out.
@@ -113,23 +127,17 @@ class LocalFederation:
             if index in taken:
                 raise ArgumentError(f"client {index} appears twice; give one update for each")
             taken.add(index)
+            client = self._enrolled(index)
             try:
-                funnel.add(self._enrolled(index).mask(round_, item[1], item[2]))
+                client.add_to(funnel, item[1], item[2], check_first=on_error is not None)
             except EncodingError as error:
                 if on_error is None:
                     raise EncodingError(f"client {index}: {error}") from None
                 on_error(index, error)
-                funnel.add(self._enrolled(index).mask(round_, {}, weight=0))
-        total = funnel.close()
-        if self.job.works_on_shares:
-            programs: list[Program[Any]] = [server.release(total) for server in self._servers]
-            programs.append(deal(self.job))
-            self._rounds_opened += 1  # even to learn that there is no step spends privacy
-            *shares, _ = run_together(dict(enumerate(programs))).values()
-        else:
-            shares = [server.share(total.cohort) for server in self._servers]
-            self._rounds_opened += 1
-        return reconstruct(self.job, total, shares)
+                client.add_to(funnel, {}, weight=0)
+        finish = self.job.output.ask(self._servers, funnel.close())
+        self._rounds_opened += 1  # even to learn that there is no result spends privacy
+        return moved(finish(), self.device)
 
     def epsilon(self, delta: float) -> float:
         """Return the ε that the rounds so far have spent: without `privacy`, ∞."""
@@ -137,7 +145,7 @@ class LocalFederation:
         return privacy.epsilon(self._rounds_opened, delta) if privacy else math.inf
 
     def _refuse_to_lose_state(self) -> None:
-        if self._rounds_opened and self.job.release and self.job.release.HAS_STATE:
+        if self._rounds_opened and self.job.output.has_state:
             raise ArgumentError(
                 "this federation's servers hold the optimiser's state, which a copy or a forked "
                 "process would lose; for checkpoints, open the mean and use mpc.PlainOptimizer"
@@ -147,7 +155,7 @@ class LocalFederation:
         identities = [Identity.generate() for _ in range(self._server_count)]
         self.job = self._new_job([identity.public for identity in identities])
         self._servers = [Server(self.job, each, device=self.device) for each in identities]
-        self._clients: dict[int, Client] = {}
+        self._clients: dict[int, _LocalClient] = {}
         self._round_numbers = itertools.count()
 
     def __getstate__(self) -> tuple[object, ...]:
@@ -159,7 +167,7 @@ class LocalFederation:
         self._new_job.keywords.setdefault("updates", "changes")  # as a pickle with none meant
         self._start_job()
 
-    def _enrolled(self, index: int) -> Client:
+    def _enrolled(self, index: int) -> _LocalClient:
         if index not in self._clients:
             client = _LocalClient(self.job)
             for server, enrolment in zip(self._servers, client.enrolments(), strict=True):

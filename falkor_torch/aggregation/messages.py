@@ -11,6 +11,7 @@ from falkor_torch import wire
 from falkor_torch.aggregation.cohort import NONCE_BYTES, Cohort
 from falkor_torch.aggregation.round_id import RoundId
 from falkor_torch.crypto import FINGERPRINT_BYTES
+from falkor_torch.encoding.encoder import Starts
 from falkor_torch.errors import ProtocolError
 
 
@@ -88,7 +89,7 @@ class MaskedSum(_Vector):
 
     cohort: Cohort
     words: Tensor
-    starts: tuple[Tensor, ...] | None = None
+    starts: Starts | None = None
 
     @override
     def write(self, writer: wire.Writer) -> None:

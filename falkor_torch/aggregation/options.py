@@ -5,21 +5,29 @@ jobs did before it existed. One that this release does not know is refused.
 """
 
 import dataclasses
+import importlib
 import json
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
+from falkor_torch.aggregation.output import OutputTerms, Updates
 from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.errors import ArgumentError
-from falkor_torch.mpc import RELEASES, Release
 
-Updates: TypeAlias = Literal["models", "changes"]
+
+def releases() -> dict[str, type[OutputTerms]]:
+    """Return what `release=` may be, by tag.
+
+    They are plug-ins above the core. A stored job names one, so their package is loaded by name.
+    """
+    found: dict[str, type[OutputTerms]] = importlib.import_module("falkor_torch.mpc").RELEASES
+    return found
 
 
 class Options(NamedTuple):
     """The names are stored, so none may change."""
 
     privacy: Privacy | None = None
-    release: Release | None = None
+    release: OutputTerms | None = None
     updates: Updates = "changes"
 
     def to_text(self) -> str:
@@ -28,8 +36,8 @@ class Options(NamedTuple):
         if self.privacy is not None:
             tagged["privacy"] = dataclasses.asdict(self.privacy)
         if self.release is not None:
-            tag = next(tag for tag, kind in RELEASES.items() if kind is type(self.release))
-            tagged["release"] = {tag: dataclasses.asdict(self.release)}
+            tag = next(tag for tag, kind in releases().items() if kind is type(self.release))
+            tagged["release"] = {tag: vars(self.release)}
         return json.dumps(tagged)
 
     @classmethod
@@ -41,7 +49,7 @@ class Options(NamedTuple):
                 tagged["privacy"] = Privacy(**tagged["privacy"])
             if "release" in tagged:
                 ((tag, arguments),) = {**tagged["release"]}.items()
-                tagged["release"] = RELEASES[tag](**arguments)
+                tagged["release"] = releases()[tag](**arguments)
             return cls(**tagged)
         except ArgumentError:
             raise

@@ -11,17 +11,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from falkor_torch import ops
-from falkor_torch.encoding import Layout, StateDict
-from falkor_torch.encoding.fixed_point import change_of
-from falkor_torch.errors import ArgumentError, BudgetError, ProtocolError, checked_integer
-from falkor_torch.mpc.optimizers import extreme
-from falkor_torch.mpc.release import checked_number, settle_number
+from falkor_torch.encoding import Codec, Layout, Section
+from falkor_torch.errors import (
+    ArgumentError,
+    BudgetError,
+    ProtocolError,
+    checked_integer,
+    checked_number,
+    settle_number,
+)
 from falkor_torch.ops.noise import discrete_gaussian
+from falkor_torch.tensors import Source, change_of, extreme, pieces_of
 
 _DEVIATIONS_RESERVED = 12  # noise passes that with probability 4e-33
 _FLOAT_SLACK = 1 + 2.0**-30  # covers rounding in float64
-_NORM_BLOCK = 2**16
+_SUMMING_SLACK = 1 + 2.0**-32  # the part of that for adding up squares in another order
+_NORM_BLOCK = 2**16  # so that it is widened in the cache
+_GPU_NORM_BLOCK = 2**23
 _ORDERS = 1 + np.geomspace(1e-6, 1e9, 20_000)  # of Rényi divergence; any gives a valid bound
 
 
@@ -95,28 +101,28 @@ class Privacy:
                 "Encoding(fraction_bits=)"
             )
 
-    def clipping_factor(self, tensors: Sequence[Tensor], starts: Sequence[Tensor] = ()) -> float:
+    def clipping_factor(self, tensors: Sequence[Source], starts: Sequence[Source | None]) -> float:
         """Return what to multiply an update by. With a NaN it is 1, and the encoding refuses."""
-        norm = math.sqrt(
-            sum(itertools.starmap(_sum_of_squares, itertools.zip_longest(tensors, starts)))
-        )
+        norm = math.sqrt(sum_of_squares(tensors, starts))
         return self.clip_norm / norm if self.clip_norm < norm < math.inf else 1.0
 
-    def add_noise(self, share: Tensor, key: bytes, layout: Layout, fraction_bits: int) -> None:
-        """Add the noise that a key stands for to a share, and keep its checksums true."""
-        noise = discrete_gaussian(key, self.sigma(layout, fraction_bits), layout.words)
-        checksums = ops.fold(noise.to(share.device), share[: layout.words])
-        share[-len(checksums) :] += share.new_tensor(checksums)
+    def covers(self, squares: float, factor: float) -> bool:
+        """Tell whether numbers with this sum of squares are within the clip, once multiplied."""
+        return factor * math.sqrt(squares) <= self.clip_norm * _SUMMING_SLACK
 
-    def check_mean(self, mean: StateDict) -> None:
+    def noise(self, key: bytes, codec: Codec, section: Section) -> Tensor:
+        """Return a range of the noise that a key stands for, on the CPU."""
+        sigma = self.sigma(codec.layout, codec.fraction_bits)
+        return discrete_gaussian(key, sigma, section.length, section.start)
+
+    def check_mean(self, name: str, mean: Tensor) -> None:
         """Refuse a mean that the noise has pushed beyond its dtype."""
-        for name, tensor in mean.items():
-            most = torch.finfo(tensor.dtype).max
-            if most < 2.0**62 and not abs(extreme(tensor)) < most:  # some saturate, some give NaN
-                raise ProtocolError(
-                    f"with its noise, the mean of {name!r} is beyond {tensor.dtype}; "
-                    "lower clip_norm, or make the template torch.float32"
-                )
+        most = torch.finfo(mean.dtype).max
+        if most < 2.0**62 and not abs(extreme(mean)) < most:  # some saturate, some give NaN
+            raise ProtocolError(
+                f"with its noise, the mean of {name!r} is beyond {mean.dtype}; "
+                "lower clip_norm, or make the template torch.float32"
+            )
 
     def _clipped(self, fraction_bits: int) -> float:
         return math.ldexp(self.clip_norm, fraction_bits) * _FLOAT_SLACK
@@ -135,10 +141,13 @@ def _conversion_terms(delta: float) -> NDArray[np.float64]:
     return terms
 
 
-def _sum_of_squares(tensor: Tensor, start: Tensor | None) -> float:
-    if tensor.is_cpu and tensor.numel() > _NORM_BLOCK:  # so that it is widened in the cache
-        blocks = tensor.detach().reshape(-1).split(_NORM_BLOCK)
-        starts = () if start is None else start.reshape(-1).split(_NORM_BLOCK)
-        return sum(itertools.starmap(_sum_of_squares, itertools.zip_longest(blocks, starts)))
-    change = change_of(tensor, start).reshape(-1)
-    return float(torch.dot(change, change))
+def sum_of_squares(tensors: Sequence[Source], starts: Sequence[Source | None]) -> float:
+    """Add up the squares of tensors or, if there are starts, of what they differ from those by."""
+    squares = []
+    for tensor, start in itertools.zip_longest(tensors, starts):
+        length = _GPU_NORM_BLOCK if tensor.is_cuda else _NORM_BLOCK
+        before = () if start is None else pieces_of(start, length)
+        for pair in itertools.zip_longest(pieces_of(tensor, length), before):
+            change = change_of(*pair).reshape(-1)
+            squares.append(float(torch.dot(change, change)))
+    return sum(squares)

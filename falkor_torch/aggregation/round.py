@@ -1,22 +1,15 @@
-"""One aggregation of a job, and the model that it starts from."""
+"""One aggregation of a job."""
 
 from __future__ import annotations
 
-import hashlib
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
-from falkor_torch import labels, wire
 from falkor_torch.aggregation.round_id import RoundId, check_same_job
 from falkor_torch.aggregation.ticket import Ticket
-from falkor_torch.encoding import Layout, StateDict
+from falkor_torch.encoding.encoder import Starts
 from falkor_torch.errors import ArgumentError, ProtocolError, check_type
-from falkor_torch.mpc.optimizers import extreme, real_view
 
 if TYPE_CHECKING:
     from falkor_torch.aggregation.job import Job
@@ -32,7 +25,7 @@ class Round:
 
     job: Job = field(repr=False)
     id: RoundId
-    starts: tuple[Tensor, ...] | None = field(default=None, repr=False, compare=False)
+    starts: Starts | None = field(default=None, repr=False, compare=False)
 
     @property
     def number(self) -> int:
@@ -54,7 +47,7 @@ class Round:
         """The hash of all that the round is bound to."""
         return self.id.digest
 
-    def checked_starts(self) -> tuple[Tensor, ...]:
+    def checked_starts(self) -> Starts:
         """Return what is taken off each update, or refuse a round that lacks its model."""
         if self.job.updates == "changes" or not (self.model_hash or self.job.needs_model):
             return ()
@@ -64,57 +57,6 @@ class Round:
                 "state_dict that the clients start from as model="
             )
         return self.starts
-
-
-def hash_of(model: StateDict) -> bytes:
-    """Hash each tensor's name, dtype, shape and bytes, in the order of the names."""
-    layout = Layout(tuple(sorted(Layout.of(model).entries)))
-    writer = wire.Writer()
-    layout.write(writer)
-    digest = hashlib.sha256(b"".join([labels.MODEL, *writer.buffers]))
-    for tensor in layout.arrange(model):
-        digest.update(wire.bytes_of(tensor))
-    return digest.digest()
-
-
-def starts_of(job: Job, model: StateDict) -> tuple[Tensor, ...]:
-    """Copy what a job takes off each of its entries, or an empty tensor where that is nothing.
-
-    A `state_dict()` shares its storage with a model that may go on to be trained in place.
-    """
-    if job.updates == "changes":
-        return ()
-    starts, nothing = [], torch.empty(0, device="cpu")
-    for name, shape, dtype in job.layout.entries:
-        start = model.get(name)
-        if start is None or start.shape != shape or not torch.can_cast(start.dtype, dtype):
-            if job.needs_model:
-                raise ArgumentError(
-                    f"the round's model has no {name!r} of shape {list(shape)} and dtype {dtype} "
-                    "to take off the updates; pass the whole state_dict that the clients start from"
-                )
-            starts.append(nothing)
-        elif dtype.is_floating_point or dtype.is_complex or job.works_on_shares:
-            row_major = torch.contiguous_format
-            starts.append(start.detach().to(dtype, copy=True, memory_format=row_major))
-            if not job.needs_model:  # an infinity, as in a fresh observer, would spoil any update
-                _zero_non_finite(starts[-1])
-            elif not math.isfinite(extreme(starts[-1])):
-                raise ArgumentError(
-                    f"the round's model has a NaN or an infinity in {name!r}, as {dtype}, so no "
-                    "update has a change there; mend the model, or leave that out of the template"
-                )
-        else:  # a mean of integers is exact as it is
-            starts.append(nothing)
-    return tuple(starts)
-
-
-def _zero_non_finite(tensor: Tensor) -> None:
-    numbers = real_view(tensor)
-    if numbers.itemsize > 1:
-        numbers.nan_to_num_(0, 0, 0)
-    else:
-        numbers.copy_(numbers.float().nan_to_num_(0, 0, 0))
 
 
 def ticket_values(

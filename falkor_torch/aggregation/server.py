@@ -1,19 +1,15 @@
 """The party that cancels its own part of the masks."""
 
-import functools
-import hashlib
 import logging
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
 
-from falkor_torch import labels, ops
-from falkor_torch.aggregation import release
+from falkor_torch import labels, ops, wire
 from falkor_torch.aggregation.admission import Admission, Roster
 from falkor_torch.aggregation.answers import NEEDS_A_STORE, Answers
 from falkor_torch.aggregation.client_set import ClientSet
@@ -21,9 +17,11 @@ from falkor_torch.aggregation.cohort import Cohort, mask_keys
 from falkor_torch.aggregation.enrolment import Enrolment
 from falkor_torch.aggregation.job import Job
 from falkor_torch.aggregation.messages import MaskedSum, Share
+from falkor_torch.aggregation.output import joint_output
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.round_id import MAX_NUMBER
-from falkor_torch.aggregation.store import Answer, Store
+from falkor_torch.aggregation.shares import Answer, MaskSum
+from falkor_torch.aggregation.store import AnswerRecord, Store
 from falkor_torch.aggregation.store_schema import noise_label_of_version_1
 from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.crypto import Identity
@@ -63,7 +61,7 @@ class Server:
         device: ops.Device = "cpu",
         store: str | os.PathLike[str] | None = None,
         roster: Roster | None = None,
-        mask_sum: Callable[[Tensor, Tensor, int], Tensor] | None = None,
+        mask_sum: MaskSum | None = None,
     ) -> None:
         check_type("job", job, Job)
         check_type("identity", identity, Identity)
@@ -155,13 +153,18 @@ class Server:
                 or was revoked, or is not the one that was already answered for its round number.
                 Or the round lacks this server's unspent ticket, or the job works on shares.
         """
+        words = self.commit(cohort).share(self.job.codec.whole)
+        return Share(self.index, cohort.digest, words)
+
+    def commit(self, cohort: Cohort) -> Answer:
+        """Decide as `share` does, and return what computes that share a range at a time."""
         check_type("cohort", cohort, Cohort)
         if self.job.works_on_shares:
             raise ProtocolError(
                 f"this job releases only {type(self.job.release).__name__}'s step, so no server "
                 "hands out its share of the sum; run server.release(total)"
             )
-        return Share(self.index, cohort.digest, self._accept(cohort, cohort.digest)())
+        return self._accept(cohort, cohort.digest)
 
     def release(self, total: MaskedSum) -> Program[Share]:
         """Return this server's program for a job that works on shares, as party `index`.
@@ -175,32 +178,28 @@ class Server:
                 program raises it too, if there is no step or the servers disagree.
             IntegrityError: From the program, if the sum fails its check.
         """
-        release.release_of(self.job)
+        output = joint_output(self.job)
         check_type("total", total, MaskedSum)
         cohort, masked = total.cohort, total.checked_words(self.job.words).cpu()
-        digest = hashlib.sha256(labels.TOTAL + cohort.digest)
-        digest.update(masked.numpy().data)
+        request = wire.sha256([labels.TOTAL, cohort.digest, wire.bytes_of(masked)])
         self.check_has_stepped(self._answers.note_last_step())  # even if all have lost the same
-        own_words = self._accept(cohort, digest.digest())
+        answer = self._accept(cohort, request)
 
         def share_of_sum() -> Tensor:
-            words = own_words().cpu()
+            words = answer.share(self.job.codec.whole).cpu()
             return words.add_(masked) if self.index == len(self.job.servers) - 1 else words
 
         def program() -> Program[Share]:
-            output = yield from release.serve(
-                self.job, self.index, cohort, digest.digest(), self._store.new_attempt, share_of_sum
-            )
+            share = yield from output.serve(self.index, cohort, request, self._store, share_of_sum)
             self._answers.note_last_step()
-            return output
+            return share
 
         return program()
 
     def check_has_stepped(self, number: int) -> None:
         """Raise `ProtocolError` if an optimiser's state here is from before a round's step."""
-        has_state = self.job.release is not None and self.job.release.HAS_STATE
-        if has_state and self._store.last_step() < number:
-            raise ProtocolError(release.STATE_IS_LOST)
+        if self.job.output.has_state:
+            joint_output(self.job).check_state(self._store.last_step(), number)
 
     def epsilon(self, delta: float) -> float:
         """Return the ε spent on the rounds that this server has answered: without noise, ∞.
@@ -222,8 +221,8 @@ class Server:
         """Release the store."""
         self._store.close()
 
-    def _accept(self, cohort: Cohort, request: bytes) -> Callable[[], Tensor]:
-        """Check a cohort and commit to it, and return what computes this server's words."""
+    def _accept(self, cohort: Cohort, request: bytes) -> Answer:
+        """Check a cohort, and commit to it."""
         job = self.job
         cohort.round.check_job(job.digest, "the cohort")
         if not job.min_clients <= len(cohort) <= job.max_clients:
@@ -237,32 +236,24 @@ class Server:
             self._admission.check_cohort(cohort)
         # Fixed for a cohort, or it could be averaged away. New for any other, or it would cancel.
         noise_label = labels.NOISE + cohort.digest
-        answer = self._answers.commit(cohort.round, Answer(request, noise_label, SAMPLER_VERSION))
-        if job.privacy is not None and answer.sampler != SAMPLER_VERSION:
+        record = self._answers.commit(
+            cohort.round, AnswerRecord(request, noise_label, SAMPLER_VERSION)
+        )
+        if job.privacy is not None and record.sampler != SAMPLER_VERSION:
             raise ProtocolError(
                 f"round {cohort.round.number} was answered with noise that this falkor_torch "
                 "cannot draw again, and two noises could be averaged; open a new round"
             )
-        return functools.partial(self._own_words, cohort, secrets, answer.noise_label)
-
-    def _own_words(self, cohort: Cohort, secrets: Tensor, noise_label: bytes) -> Tensor:
-        job = self.job
-        keys, ivs = mask_keys(secrets.to(self.device), cohort.round, cohort.nonces())
-        if self._mask_sum is None:
-            words = ops.negated_mask_sum(keys, ivs, job.words)
-        else:
-            words = self._mask_sum(keys, ivs, job.words).neg_()
-        if job.privacy is not None:
-            key = self.identity.derive(noise_label, KEY_BYTES)
-            job.privacy.add_noise(words, key, job.layout, job.encoding.fraction_bits)
-        return words
+        masks = mask_keys(secrets.to(self.device), cohort.round, cohort.nonces())
+        noise_key = self.identity.derive(record.noise_label, KEY_BYTES) if job.privacy else None
+        return Answer(job, masks, noise_key, self._mask_sum)
 
     def _keep_early_answers(self) -> None:
         for round_, request in self.identity.early_answers.items():
             if round_.startswith(self.job.digest):
                 number = int.from_bytes(round_.removeprefix(self.job.digest))
                 label = noise_label_of_version_1(self.job.digest, number)
-                self._store.record(number, Answer(request, label, sampler=1))
+                self._store.record(number, AnswerRecord(request, label, sampler=1))
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("a server cannot be copied; make another with its identity and store")

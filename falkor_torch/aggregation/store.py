@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.key_table import ROW_BYTES, KeyTable
-from falkor_torch.aggregation.step_store import Attempt
 from falkor_torch.aggregation.store_schema import SCHEMA
 from falkor_torch.errors import ProtocolError
 from falkor_torch.storage.database import Database
@@ -19,7 +18,7 @@ from falkor_torch.storage.database import Database
 _ROWS_A_READ = 2**16
 
 
-class Answer(NamedTuple):
+class AnswerRecord(NamedTuple):
     """All that it takes to give an answer again, bit for bit.
 
     Attributes:
@@ -37,24 +36,28 @@ class Store:
     """One server's part, for one job, of an SQLite file that threads and processes may share.
 
     With no path it lives in memory.
+
+    Attributes:
+        database: Where a joint output keeps its own tables.
+        owner: The job's digest and the server's id, which start each row.
     """
 
     _last_serial_in_table: int
     _checksum_of_table: int
 
     def __init__(self, path: Path | None, job_digest: bytes, server: bytes) -> None:
-        self._database = Database(path, SCHEMA)
-        self.is_durable, self.is_new = path is not None, self._database.is_new
-        self._owner = (job_digest, server)
+        self.database = Database(path, SCHEMA)
+        self.is_durable, self.is_new = path is not None, self.database.is_new
+        self.owner = (job_digest, server)
         self._forget_table()
         self._index_is_checked = False
         self._current_table()  # which checks the enrolments
 
     def add_secrets(self, enrolments: Iterable[tuple[bytes, bytes]]) -> None:
         """Keep pairs of client id and secret, all or none. A client's secret never changes."""
-        with self._database.transaction():
+        with self.database.transaction():
             if not self._index_is_checked:  # nothing else uses it
-                self._database.check_indexes("enrolments")
+                self.database.check_indexes("enrolments")
                 self._index_is_checked = True
             before = checksum = self._enrolment_checksum()
             for client, secret in enrolments:
@@ -76,17 +79,17 @@ class Store:
 
     def secrets_of(self, ids: NDArray[np.bytes_]) -> NDArray[np.uint8]:
         """Return a row for each client, or refuse one that is not enrolled."""
-        with self._database.reporting_errors():
+        with self.database.reporting_errors():
             return self._current_table().secrets_of(ids)
 
     def enrolled(self) -> ClientSet:
         """Return every client that has a secret here, revoked or not."""
-        with self._database.reporting_errors():
+        with self.database.reporting_errors():
             return ClientSet(self._current_table().ids.tobytes())
 
     def revoke(self, clients: Iterable[bytes]) -> None:
         """Mark clients as revoked. Their secrets stay, for the rounds that they are already in."""
-        with self._database.transaction():
+        with self.database.transaction():
             for client in clients:
                 self._insert("INSERT OR IGNORE INTO revocations", client)
 
@@ -96,7 +99,7 @@ class Store:
 
     def open_round(self, round_number: int, clients: ClientSet) -> None:
         """Record who may take part in a round, in place of the round that was open."""
-        with self._database.transaction():
+        with self.database.transaction():
             self._insert("INSERT OR REPLACE INTO open_rounds", round_number, clients.packed)
 
     def admitted_to(self, round_number: int) -> ClientSet | None:
@@ -104,21 +107,21 @@ class Store:
         found = self._select("clients FROM open_rounds", "AND round = ?", round_number)
         return ClientSet(found[0]) if found else None
 
-    def answer_to(self, round_number: int) -> Answer | None:
+    def answer_to(self, round_number: int) -> AnswerRecord | None:
         """Return how a round was answered, if it was."""
-        columns = f"{', '.join(Answer._fields)} FROM answers"
+        columns = f"{', '.join(AnswerRecord._fields)} FROM answers"
         rows = self._rows(columns, "AND round = ?", round_number)
-        return Answer(*rows[0]) if rows else None
+        return AnswerRecord(*rows[0]) if rows else None
 
-    def record(self, round_number: int, answer: Answer) -> Answer:
+    def record(self, round_number: int, answer: AnswerRecord) -> AnswerRecord:
         """Return the first answer given for a round, once that is on the disk."""
-        with self._database.transaction():
+        with self.database.transaction():
             self._insert("INSERT OR IGNORE INTO answers", round_number, *answer)
             return self.answer_to(round_number) or answer
 
     def count_answers(self, at_least: int) -> int:
         """Count the answers. If fewer are here than are known of, note the rest as lost."""
-        with self._database.transaction():
+        with self.database.transaction():
             known = self._select("count(*) FROM answers")[0] + sum(
                 self._select("answers FROM losses")
             )
@@ -128,7 +131,7 @@ class Store:
 
     def note_gap_before(self, round_number: int) -> None:
         """Note a possible loss, if rounds may have run between the last one here and this one."""
-        with self._database.transaction():
+        with self.database.transaction():
             seen = self._select("round FROM answers")
             seen += self._select("round FROM open_rounds", "AND round != ?", round_number)
             if round_number > max(seen, default=-1) + 1:
@@ -142,26 +145,22 @@ class Store:
         """Return the round of the last step that was finished here, or -1."""
         return int(max(self._select("finished_round FROM steps"), default=-1))
 
-    def new_attempt(self) -> Attempt:
-        """Start a release, and stop any that is under way."""
-        return Attempt(self._database, self._owner)
-
     def close(self) -> None:
         """Release the file."""
-        self._database.close()
+        self.database.close()
 
     def _current_table(self) -> KeyTable:
-        with self._database.reporting_errors():
+        with self.database.reporting_errors():
             # In one statement, as another process may be enrolling.
-            newest, expected = self._database.execute(
+            newest, expected = self.database.execute(
                 "SELECT (SELECT ifnull(max(serial), 0) FROM enrolments), ifnull(max(crc32), 0)"
                 " FROM enrolment_checksums WHERE job = ? AND server = ?",
-                *self._owner,
+                *self.owner,
             ).fetchone()
             rows = b"".join(self._enrolments_between(self._last_serial_in_table, newest))
             if zlib.crc32(rows, self._checksum_of_table) != expected or len(rows) % ROW_BYTES:
                 if self._last_serial_in_table == 0:
-                    raise self._database.damaged()
+                    raise self.database.damaged()
                 self._forget_table()  # the file may have been restored from a backup meanwhile
                 return self._current_table()
             if rows:
@@ -175,12 +174,12 @@ class Store:
 
     def _enrolments_between(self, after: int, last: int) -> Iterator[bytes]:
         while after < last:
-            after, rows = self._database.execute(
+            after, rows = self.database.execute(
                 "SELECT ifnull(max(serial), ?4),"
                 " CAST(group_concat(client || shared_secret, '') AS BLOB)"
                 " FROM (SELECT * FROM enrolments WHERE job = ?1 AND server = ?2"
                 " AND serial > ?3 AND serial <= ?4 ORDER BY serial LIMIT ?5)",
-                *(*self._owner, after, last, _ROWS_A_READ),
+                *(*self.owner, after, last, _ROWS_A_READ),
             ).fetchone()
             yield rows or b""
 
@@ -192,8 +191,8 @@ class Store:
 
     def _rows(self, columns_from_table: str, condition: str, *values: object) -> list[Any]:
         query = f"SELECT {columns_from_table} WHERE job = ? AND server = ? {condition}"
-        with self._database.reporting_errors():
-            return self._database.execute(query, *self._owner, *values).fetchall()
+        with self.database.reporting_errors():
+            return self.database.execute(query, *self.owner, *values).fetchall()
 
     def _insert(self, into: str, *values: object) -> None:
-        self._database.execute(f"{into} VALUES (?, ?{', ?' * len(values)})", *self._owner, *values)
+        self.database.execute(f"{into} VALUES (?, ?{', ?' * len(values)})", *self.owner, *values)

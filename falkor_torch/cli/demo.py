@@ -5,7 +5,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import TypeAlias
 
@@ -15,8 +15,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 from falkor_torch import ops
-from falkor_torch.aggregation import Client, Funnel, Job, Server, reconstruct
-from falkor_torch.crypto import Identity
+from falkor_torch.aggregation import LocalFederation
 from falkor_torch.encoding import StateDict
 
 CLIENTS = 20
@@ -69,7 +68,7 @@ def _train(rounds: int, console: Console) -> dict[str, float]:
             online = chance.sample(range(CLIENTS), CLIENTS - DROPOUTS)
             with parties.timing("training"):
                 updates = train_all(secure, online)
-            secure = parties.run_round(number, secure, updates)
+            secure = parties.run_round(secure, updates)
             plain = _plain_mean(train_all(plain, online))
             errors = (
                 (secure[name] - mean).abs().max() for name, mean in _plain_mean(updates).items()
@@ -88,31 +87,24 @@ def _train(rounds: int, console: Console) -> dict[str, float]:
 
 
 class _Parties:
-    """The roles, driven by hand so that each step can be timed."""
+    """A federation, and the time that each step has taken."""
 
     def __init__(self, template: StateDict) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        identities = [Identity.generate() for _ in range(SERVERS)]
-        publics = [identity.public for identity in identities]
-        self._job = Job(template, publics, min_clients=CLIENTS // 2, max_clients=CLIENTS)
-        self._servers = [Server(self._job, identity) for identity in identities]
-        self._clients = [Client(self._job) for _ in range(CLIENTS)]
-        for client in self._clients:
-            for server, enrolment in zip(self._servers, client.enrolments(), strict=True):
-                server.enrol(enrolment)
+        self._federation = LocalFederation(
+            template, CLIENTS, min_clients=CLIENTS // 2, servers=SERVERS
+        )
+        self._federation.aggregate((i, template, 1) for i in range(CLIENTS))  # which enrols them
 
-    def run_round(self, number: int, model: StateDict, updates: Updates) -> StateDict:
-        tickets = [server.ticket(number) for server in self._servers]
-        round_ = self._job.round(number, model=model, tickets=tickets)
-        with self.timing("masking"):
-            uploads = [self._clients[i].mask(round_, *update) for i, update in updates.items()]
-        with self.timing("unmasking"):
-            funnel = Funnel(round_)
-            for upload in uploads:
-                funnel.add(upload)
-            total = funnel.close()
-            shares = [server.share(total.cohort) for server in self._servers]
-            return reconstruct(self._job, total, shares).mean
+    def run_round(self, model: StateDict, updates: Updates) -> StateDict:
+        with ExitStack() as unmasking:
+
+            def handed_in() -> Iterator[tuple[int, StateDict, int]]:
+                with self.timing("masking"):  # each is masked before the next is asked for
+                    yield from ((i, *update) for i, update in updates.items())
+                unmasking.enter_context(self.timing("unmasking"))
+
+            return self._federation.aggregate(handed_in(), model=model).mean
 
     @contextmanager
     def timing(self, step: str) -> Iterator[None]:

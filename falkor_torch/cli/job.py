@@ -7,11 +7,10 @@ from pathlib import Path
 import click
 
 from falkor_torch.aggregation import Job, Privacy
-from falkor_torch.aggregation.options import Updates
-from falkor_torch.cli.extras import needing
+from falkor_torch.aggregation.output import Updates
 from falkor_torch.cli.keys import FILE, describe, save
 from falkor_torch.crypto import PublicIdentity
-from falkor_torch.encoding import Encoding, StateDict
+from falkor_torch.encoding import Encoding
 from falkor_torch.mpc import RELEASES, Release
 from falkor_torch.storage import files
 
@@ -23,7 +22,12 @@ def job() -> None:
 
 @job.command()
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--model", type=FILE, required=True, help="A safetensors file shaped like an update.")
+@click.option(
+    "--model",
+    type=click.Path(exists=True, path_type=Path),
+    required=True,
+    help="A safetensors file shaped like an update, or a folder of its shards.",
+)
 @click.option(
     "--server",
     "servers",
@@ -105,7 +109,7 @@ def new(
         )
     encoding = Encoding() if fraction_bits is None else Encoding(fraction_bits)
     made = Job(
-        _read_model(model),
+        model,
         map(_public, servers),
         min_clients=min_clients,
         max_clients=max_clients,
@@ -152,16 +156,3 @@ def _release(name: str, settings: tuple[str, ...]) -> Release:
 
 def _public(path: Path) -> PublicIdentity:
     return files.load(PublicIdentity, path)
-
-
-def _read_model(path: Path) -> StateDict:
-    with needing("services"):
-        import safetensors.torch
-    try:
-        return safetensors.torch.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise click.ClickException(
-            f"{path} is not a safetensors file ({error}); "
-            "write one with safetensors.torch.save_file({name: tensor.contiguous().clone() "
-            "for name, tensor in model.state_dict().items()}, path)"
-        ) from None

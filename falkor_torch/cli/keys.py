@@ -6,8 +6,10 @@ import click
 
 from falkor_torch import wire
 from falkor_torch.aggregation import Job
+from falkor_torch.aggregation.needs import Needs, needs_of
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.storage import files
+from falkor_torch.storage.space import in_units
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -69,7 +71,21 @@ def describe(job: Job) -> str:
         *(("funnel", funnel.label) for funnel in job.funnels),
         *(("dealer", party.label) for party in [job.dealer] if party),
     ]
-    return "\n".join(f"{name:<12} {value}" for name, value in rows)
+    rows += [("", ""), ("needs", _columns("memory", "disk", "in, a round", "out, a round"))]
+    rows += [(f"a {role}", _describe_needs(needs)) for role, needs in needs_of(job).items()]
+    return "\n".join(f"{name:<14} {value}".rstrip() for name, value in rows)
+
+
+def _describe_needs(needs: Needs) -> str:
+    traffic = [
+        in_units(size) + (f" + {in_units(more)} a client" if more else "")
+        for size, more in zip((needs.received, needs.sent), needs.for_each_client, strict=True)
+    ]
+    return _columns(in_units(needs.memory), in_units(needs.disk), *traffic)
+
+
+def _columns(memory: str, disk: str, received: str, sent: str) -> str:
+    return f"{memory:<10} {disk:<10} {received:<32} {sent}"
 
 
 def refuse_to_replace(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -14,8 +15,12 @@ from torch import Tensor
 
 from falkor_torch import ops, wire
 from falkor_torch.errors import EncodingError
+from falkor_torch.tensors import LazyTensor, Source
+from falkor_torch.tensors.folders import read_shards
+from falkor_torch.tensors.mapped import MappedReader, MappedTensor
 
 StateDict: TypeAlias = Mapping[str, Tensor]
+Model: TypeAlias = Mapping[str, Source] | str | os.PathLike[str]  # a path is of safetensors
 
 MAX_TENSORS = 2**20
 MAX_DIMENSIONS = 64
@@ -46,6 +51,16 @@ class Entry(NamedTuple):
     def numbers(self) -> int:
         """How many real numbers it has."""
         return math.prod(self.shape) * (2 if self.dtype.is_complex else 1)
+
+    @property
+    def has_fractions(self) -> bool:
+        """Whether those are floats."""
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
+    def nbytes(self) -> int:
+        """How many bytes it has."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,13 +99,13 @@ class Layout:
                 raise EncodingError(f"{name!r} has over {MAX_DIMENSIONS} dimensions, or huge ones")
 
     @classmethod
-    def of(cls, template: StateDict) -> Self:
+    def of(cls, template: Model) -> Self:
         """Describe a `state_dict`. Its values are not read, so they may be on the meta device."""
-        _check_mapping(template)
+        template = tensors_of(template)
         for name, tensor in template.items():
             if not isinstance(name, str):
                 raise EncodingError(f"the key {name!r} is not a string")
-            _check_tensor(name, tensor)
+            readable(name, tensor)
         entries = tuple(Entry(name, tuple(t.shape), t.dtype) for name, t in template.items())
         modules = {  # less the flag that load_state_dict(assign=True) leaves behind
             module: {key: fact for key, fact in facts.items() if key != "assign_to_params_buffers"}
@@ -104,20 +119,19 @@ class Layout:
         return sum(entry.numbers for entry in self.entries)
 
     @cached_property
-    def paired_words(self) -> int:
-        """How many words they take if the floats of each tensor go two to a word."""
-        floats = (e for e in self.entries if e.dtype.is_floating_point or e.dtype.is_complex)
-        return self.words - sum(entry.numbers // 2 for entry in floats)
+    def nbytes(self) -> int:
+        """How many bytes its tensors have."""
+        return sum(entry.nbytes for entry in self.entries)
 
-    def arrange(self, update: StateDict) -> list[Tensor]:
+    def arrange(self, update: Model) -> list[Source]:
         """Return an update's tensors in order, if it has exactly this layout."""
-        _check_mapping(update)
+        update = tensors_of(update)
         if self._names != set(update):
             raise EncodingError(self._describe_wrong_keys(update))
-        tensors = []
+        tensors: list[Source] = []
+        in_memory: dict[str, Tensor] = {}
         for name, shape, dtype in self.entries:
-            tensor = update[name]
-            _check_tensor(name, tensor)
+            tensor = readable(name, update[name])
             if tensor.dtype != dtype:
                 raise EncodingError(
                     f"{name!r} has dtype {tensor.dtype}, but the job has {dtype}; "
@@ -132,10 +146,12 @@ class Layout:
                 raise EncodingError(
                     f"{name!r} is on the device '{tensor.device}'; put it on the CPU or on CUDA"
                 )
+            if isinstance(tensor, Tensor):
+                in_memory[name] = tensor
             tensors.append(tensor)
-        if (freed := ops.first_freed(tensors)) is not None:
+        if (freed := ops.first_freed(list(in_memory.values()))) is not None:
             raise EncodingError(
-                f"the storage of {self.entries[freed].name!r} has been freed or shrunk, as by "
+                f"the storage of {list(in_memory)[freed]!r} has been freed or shrunk, as by "
                 "FSDP; gather the model first"
             )
         return tensors
@@ -175,7 +191,7 @@ class Layout:
     def _names(self) -> frozenset[str]:
         return frozenset(entry.name for entry in self.entries)
 
-    def _describe_wrong_keys(self, update: StateDict) -> str:
+    def _describe_wrong_keys(self, update: Mapping[str, Source]) -> str:
         missing = [entry.name for entry in self.entries if entry.name not in update]
         extra = [name for name in update if name not in self._names]
         faults = [
@@ -201,14 +217,24 @@ def _first_few(names: Iterable[object], shown: int = 5) -> str:
     return ", ".join(quoted[:shown]) + more
 
 
-def _check_mapping(state_dict: object) -> None:
-    if not isinstance(state_dict, Mapping):
-        raise EncodingError(
-            f"expected a dict of tensors, like model.state_dict(), not {type(state_dict).__name__}"
-        )
+def tensors_of(model: Model) -> Mapping[str, Source]:
+    """Return a `state_dict` as it is, or open a safetensors file or a folder of them."""
+    if isinstance(model, Mapping):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return read_shards(model)
+    raise EncodingError(
+        f"expected a dict of tensors, like model.state_dict(), not {type(model).__name__}"
+    )
 
 
-def _check_tensor(name: str, tensor: object) -> None:
+def readable(name: str, tensor: object) -> Source:
+    """Return a tensor in the form in which it is read, or refuse one that holds no plain values."""
+    if type(tensor) is not Tensor:
+        if isinstance(tensor, LazyTensor):
+            return tensor
+        if isinstance(tensor, MappedTensor):
+            return MappedReader(tensor)
     if not isinstance(tensor, Tensor):
         raise EncodingError(
             f"{name!r} is of type {type(tensor).__name__}, not a tensor; "
@@ -227,3 +253,4 @@ def _check_tensor(name: str, tensor: object) -> None:
         raise EncodingError(
             f"{name!r} has dtype {tensor.dtype}, which cannot be averaged; dequantize it first"
         )
+    return tensor

@@ -1,16 +1,20 @@
 """Updates and check words for schemes that add integers much narrower than a word."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from falkor_torch import ops
+from falkor_torch.encoding.codec import Codec
+from falkor_torch.encoding.compact import LANE_BITS
+from falkor_torch.encoding.decoder import Decoder
+from falkor_torch.encoding.encoder import Encoder
 from falkor_torch.encoding.fixed_point import Encoding
-from falkor_torch.encoding.lanes import LANE_BITS
 from falkor_torch.encoding.layout import Entry, Layout, StateDict
+from falkor_torch.encoding.sections import TRAILER_WORDS
 from falkor_torch.errors import ArgumentError
+from falkor_torch.ops.masks import no_streams
 
 LEAST_BOUND = 255
 _WORD_BITS = 64
@@ -77,29 +81,30 @@ class NarrowEncoding:
         self, layout: Layout, clients: int, input_bound: int, *, bound: float, max_weight: int
     ) -> None:
         self._names = [entry.name for entry in layout.entries]
-        self._layout = Layout(tuple(sorted(layout.entries, key=_is_whole)), layout.metadata)
-        self._encoding = Encoding.compact(bound=bound, max_weight=max_weight)
+        floats_first = Layout(tuple(sorted(layout.entries, key=_is_whole)), layout.metadata)
+        encoding = Encoding.compact(bound=bound, max_weight=max_weight)
         self._clients = clients
-        self._room = max(clients, -(-_HALF_LANE // input_bound))
-        self._digits = Digits(input_bound)
-        whole = sum(math.prod(e.shape) for e in layout.entries if _is_whole(e)) + ops.TRAILER_WORDS
-        self._pairs = self._encoding.words(layout) - whole
-        self.length = 2 * self._pairs + whole * self._digits.per_word
+        room = max(clients, -(-_HALF_LANE // input_bound))
         try:
-            self.step = 2.0 ** -self._encoding.scale_bits(self._room)
+            self._codec = Codec(floats_first, encoding, room)
         except ArgumentError:
             raise ArgumentError(
-                f"each of {clients:,} clients has only ±{_HALF_LANE // self._room:,} steps for "
+                f"each of {clients:,} clients has only ±{_HALF_LANE // room:,} steps for "
                 f"values up to {bound:g}, which is too coarse; lower the bound, use fewer "
                 "clients, ask for more value_bits, or pick a wider scheme"
             ) from None
+        self._digits = Digits(input_bound)
+        whole = sum(entry.numbers for entry in layout.entries if _is_whole(entry)) + TRAILER_WORDS
+        self._pairs = self._codec.whole.stop - whole
+        self.length = 2 * self._pairs + whole * self._digits.per_word
+        self.step = 2.0**-self._codec.fraction_bits
 
     def encode(self, update: StateDict, weight: int) -> Tensor:
         """Return int64[length], on the CPU."""
-        keys, ivs = (torch.empty(0, size, dtype=torch.uint8, device="cpu") for size in (32, 16))
-        words = self._encoding.mask(
-            self._layout, update, (keys, ivs), weight=weight, max_clients=self._room
-        ).cpu()
+        codec = self._codec
+        tensors = codec.layout.arrange(update)
+        scaling = codec.encoding.scaling(weight, codec.max_clients)
+        words = Encoder(codec, tensors, no_streams("cpu"), scaling).whole().cpu()
         pairs, vector = words[: self._pairs], ops.zero_words(self.length, "cpu")
         low, high, digits = self._parts(vector)
         torch.add(pairs, _HALF_LANE, out=high).bitwise_right_shift_(LANE_BITS)
@@ -114,16 +119,15 @@ class NarrowEncoding:
         whole = self._digits.join(digits)
         words = total[: self._pairs + len(whole)]
         words[self._pairs :] = whole
-        mean, weight = self._encoding.open(
-            self._layout, [words], self._clients, max_clients=self._room
-        )
+        decoder = Decoder(self._codec, self._clients)
+        mean = decoder.mean([self._codec.whole], lambda _: [words])
         for name in self._names:  # back in the template's order
             mean[name] = mean.pop(name)
-        return mean, weight
+        return mean, decoder.weight
 
     def _parts(self, vector: Tensor) -> tuple[Tensor, ...]:
         return vector.tensor_split([self._pairs, 2 * self._pairs])
 
 
 def _is_whole(entry: Entry) -> bool:
-    return not (entry.dtype.is_floating_point or entry.dtype.is_complex)
+    return not entry.has_fractions

@@ -14,6 +14,7 @@ from falkor_torch.aggregation import (
     Upload,
     reconstruct,
 )
+from falkor_torch.aggregation.steps import open_section
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.errors import ArgumentError, IntegrityError, ProtocolError
@@ -145,7 +146,8 @@ class OpenRound:
         if self.job.privacy is not None:
             return result, {}
         del result.mean[metrics.KEY]
-        figures = metrics.unpack(metrics.sum_of([total, *shares]), result.clients, result.weight)
+        words = open_section(metrics.SECTION, total, shares).numpy()
+        figures = metrics.unpack(words, result.clients, result.weight)
         if figures is None:
             logger.warning(
                 "Falkor: the clients' metrics differ in names or lengths, so they have no mean; "

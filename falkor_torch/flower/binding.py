@@ -21,7 +21,7 @@ from flwr.app import (
 
 from falkor_torch import labels
 from falkor_torch.aggregation import Job, Round, Ticket
-from falkor_torch.aggregation.round import starts_of
+from falkor_torch.aggregation.starts import starts_of
 from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ProtocolError
 from falkor_torch.flower import arrays, messages

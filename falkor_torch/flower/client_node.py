@@ -4,11 +4,13 @@ import secrets
 import time
 from collections.abc import Callable
 
+import torch
 from flwr.app import Context, Message, Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.clientapp.typing import ClientAppCallable
 
 from falkor_torch.aggregation import Client, Job, Round, Spending, Upload
+from falkor_torch.encoding.sections import add_to_payload
 from falkor_torch.errors import ProtocolError
 from falkor_torch.flower import arrays, binding, limits, messages, metrics, replies
 from falkor_torch.flower.log import logger
@@ -115,7 +117,7 @@ def _plain_upload(
         words = metrics.pack(figures, weight, job.max_clients)
         update = arrays.cast_for(job.layout, update) | metrics.placeholder()
         upload = limits.mask_or_spoil(client, round_, update, weight)
-        metrics.add_to(upload, words)
+        add_to_payload(upload.words, torch.from_numpy(words))
     except Exception as error:  # whose very type may tell of the data
         logger.exception("Falkor: no update was sent: %s", error)
         raise ProtocolError("its update failed; the cause is in that node's own log") from None

@@ -6,7 +6,7 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, Strategy
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
-from falkor_torch.aggregation.options import Updates
+from falkor_torch.aggregation.output import Updates
 from falkor_torch.encoding import StateDict
 from falkor_torch.errors import ArgumentError
 from falkor_torch.flower import arrays

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from falkor_torch.aggregation import Job, Privacy
-from falkor_torch.aggregation.options import Updates
+from falkor_torch.aggregation.output import Updates
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.encoding import Encoding, Layout, StateDict
 from falkor_torch.errors import ArgumentError

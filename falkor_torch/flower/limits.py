@@ -13,12 +13,11 @@ from flwr.app import Message
 
 from falkor_torch.aggregation import Client, Job, Round, Upload
 from falkor_torch.aggregation.cohort import NONCE_BYTES
-from falkor_torch.encoding import Encoding, StateDict
-from falkor_torch.encoding.fixed_point import change_of
+from falkor_torch.encoding import CompactEncoding, Encoding, StateDict
 from falkor_torch.errors import EncodingError, ProtocolError
 from falkor_torch.flower import agreement, arrays, metrics
 from falkor_torch.flower.log import logger
-from falkor_torch.mpc.optimizers import extreme
+from falkor_torch.tensors import change_of, extreme
 
 FOREIGN_JOB = "the job is not one that FalkorStrategy makes"
 _DIVERGED = 2.0**40
@@ -39,10 +38,10 @@ def check_job(job: Job, encoding: Encoding) -> None:
 
 def check_weight(weight: int, encoding: Encoding) -> None:
     """Refuse a weight above the node's own `falkor-max-weight`."""
-    if encoding.lanes and weight > encoding.lanes.max_weight:
+    if isinstance(encoding, CompactEncoding) and weight > encoding.max_weight:
         raise EncodingError(
             f"the weight {weight:,} is above this client's falkor-max-weight of "
-            f"{encoding.lanes.max_weight:,}; raise that on every client and in the encoding"
+            f"{encoding.max_weight:,}; raise that on every client and in the encoding"
         )
 
 

@@ -10,15 +10,14 @@ sent as zeros, and they are added to its masks.
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from falkor_torch import ops
-from falkor_torch.aggregation import MaskedSum, Share, Upload
+from falkor_torch.encoding import Section
 from falkor_torch.encoding.layout import Entry
 from falkor_torch.flower import agreement
 from falkor_torch.flower.agreement import Words
@@ -37,6 +36,7 @@ _WORDS = agreement.sealed_length(_NAME_WORDS + 2 * MAX_VALUES)  # names, values 
 
 KEY = "falkor.metrics"
 ENTRY = Entry(KEY, (_WORDS,), torch.int64)
+SECTION = Section(0, _WORDS)
 
 
 def placeholder() -> dict[str, Tensor]:
@@ -83,17 +83,6 @@ def unpack(total: Words, clients: int, weight: int) -> Metrics | None:
     except (ValueError, TypeError, AttributeError, StopIteration, RecursionError):
         return None  # a client has lied
     return found
-
-
-def add_to(upload: Upload, words: Words) -> None:
-    """Put a client's words in the place of the placeholder, and keep the checksums true."""
-    checksums = ops.fold(torch.from_numpy(words), upload.words[:_WORDS])
-    upload.words[-len(checksums) :] += upload.words.new_tensor(checksums)
-
-
-def sum_of(parts: Iterable[MaskedSum | Share]) -> Words:
-    """Return the sum of the clients' words, from a masked sum and all its shares."""
-    return torch.stack([part.words[:_WORDS] for part in parts]).sum(0).numpy()
 
 
 def _flattened(metrics: Metrics) -> tuple[_Lengths, list[tuple[str, float]]]:

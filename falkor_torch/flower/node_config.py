@@ -11,7 +11,7 @@ from falkor_torch.aggregation.job import MAX_CLIENTS
 from falkor_torch.aggregation.roster import read_roster
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.encoding import Encoding
-from falkor_torch.encoding.lanes import MAX_WEIGHT
+from falkor_torch.encoding.compact import MAX_WEIGHT
 from falkor_torch.errors import ArgumentError, FalkorError, checked_integer
 from falkor_torch.storage import files
 

@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from falkor_torch.aggregation import Privacy
 from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES
-from falkor_torch.aggregation.options import Updates
+from falkor_torch.aggregation.output import Updates
 from falkor_torch.encoding import Encoding, StateDict
 from falkor_torch.errors import (
     ArgumentError,

@@ -5,6 +5,7 @@ g is the weighted mean of the updates. m starts at 0 and v at τ². There is no 
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -12,16 +13,16 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from falkor_torch.encoding import StateDict
-from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError
+from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError, settle_number
 from falkor_torch.mpc.arithmetic import multiply, truncate
 from falkor_torch.mpc.comparison import is_negative, times_bit
 from falkor_torch.mpc.division import divide, divide_by_root
-from falkor_torch.mpc.optimizers import Optimizer, extreme
-from falkor_torch.mpc.release import Inputs, Memory, settle_number
+from falkor_torch.mpc.inputs import Inputs, Memory
+from falkor_torch.mpc.optimizers import Optimizer
 from falkor_torch.mpc.session import Session
 from falkor_torch.mpc.shared import Shared, bits_of, constant
 from falkor_torch.parties import Program
+from falkor_torch.tensors import Source, extreme
 
 MAX_BOUND = 2.0**16
 _DEFAULT_BOUND = 8.0
@@ -83,7 +84,7 @@ class _Adaptive(Optimizer):
         return self.tau
 
     @override
-    def check_update(self, inputs: Inputs, update: StateDict) -> None:
+    def check_update(self, inputs: Inputs, update: Mapping[str, Source]) -> None:
         super().check_update(inputs, update)
         for name in sorted(self.optimized(inputs.layout)):
             if abs(value := extreme(update[name])) > self.bound:

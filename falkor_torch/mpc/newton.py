@@ -10,11 +10,12 @@ from torch.nn.functional import pad
 from typing_extensions import override
 
 from falkor_torch.encoding import Layout
-from falkor_torch.errors import ArgumentError, ProtocolError
+from falkor_torch.errors import ArgumentError, ProtocolError, settle_number
 from falkor_torch.mpc.arithmetic import lift, mask, matmul, multiply, truncate
 from falkor_torch.mpc.comparison import inside, reveal_all_negative, round_exactly
 from falkor_torch.mpc.division import normalize
-from falkor_torch.mpc.release import OUTPUT, Inputs, Memory, Release, settle_number
+from falkor_torch.mpc.inputs import OUTPUT, Inputs, Memory
+from falkor_torch.mpc.release import Release
 from falkor_torch.mpc.session import Session
 from falkor_torch.mpc.shared import Masked, Shared, constant
 from falkor_torch.ops import wide
@@ -44,6 +45,8 @@ class Newton(Release):
     Updates have the keys "gradient", of shape [d], and "hessian", [d, d]. Weights multiply both.
     The matrix must be positive definite, with a trace of at most 2^30 times its least eigenvalue.
     """
+
+    UPDATES = "changes"
 
     ridge: float = 0.0
 

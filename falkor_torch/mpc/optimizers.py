@@ -2,23 +2,25 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
-from falkor_torch.encoding import Layout, StateDict
+from falkor_torch.encoding import Layout
 from falkor_torch.encoding.layout import Entry
-from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError
+from falkor_torch.errors import ArgumentError, EncodingError, ProtocolError, settle_number
 from falkor_torch.mpc.comparison import round_exactly
+from falkor_torch.mpc.inputs import OUTPUT, Inputs, Memory
 from falkor_torch.mpc.means import Reciprocal, blocks
-from falkor_torch.mpc.release import OUTPUT, Inputs, Memory, Release, settle_number
+from falkor_torch.mpc.release import Release
 from falkor_torch.mpc.session import Session
 from falkor_torch.mpc.shared import Shared
 from falkor_torch.ops import wide
 from falkor_torch.parties import Program
+from falkor_torch.tensors import Source, extreme, real_view
 
 _OUTPUT_SCALE = 32
 _MAX_INTEGER = 2**44  # beyond it, a division to 48 bits could miss the mean
@@ -56,7 +58,7 @@ class Optimizer(Release):
         return {
             entry.name
             for entry in layout.entries
-            if _has_fractions(entry) and entry.name.rpartition(".")[2] not in _RUNNING_STATISTICS
+            if entry.has_fractions and entry.name.rpartition(".")[2] not in _RUNNING_STATISTICS
         } - set(self.buffers)
 
     @abstractmethod
@@ -74,7 +76,7 @@ class Optimizer(Release):
         self.optimized(inputs.layout)
 
     @override
-    def check_update(self, inputs: Inputs, update: StateDict) -> None:
+    def check_update(self, inputs: Inputs, update: Mapping[str, Source]) -> None:
         for name, _, dtype in inputs.layout.entries:
             if dtype in {torch.int64, torch.uint64} and abs(extreme(update[name])) > _MAX_INTEGER:
                 raise EncodingError(
@@ -97,7 +99,7 @@ class Optimizer(Release):
         numbers = itertools.count()
         for kind, group in enumerate(self._groups(layout)):
             for block, number in zip(blocks(sums[entry] for entry in group), numbers, strict=False):
-                scale = inputs.fraction_bits if _has_fractions(group[0]) else 0
+                scale = inputs.fraction_bits if group[0].has_fractions else 0
                 step = yield from reciprocal.mean(session, block, scale)
                 if kind == 0:
                     step = yield from self._shared_direction(session, inputs, step, memory, number)
@@ -113,7 +115,7 @@ class Optimizer(Release):
             lr = self.lr if index < len(groups[0]) else 1
             values = wide.to_float(part).mul_(lr * 2.0**-_OUTPUT_SCALE)
             target = real_view(step[entry.name])
-            if _has_fractions(entry):
+            if entry.has_fractions:
                 store_step(entry.name, target, values.view(target.shape))
             else:
                 target.copy_(values.round_().view(target.shape))
@@ -124,7 +126,7 @@ class Optimizer(Release):
         optimized = self.optimized(layout)
         groups: list[list[Entry]] = [[], [], []]
         for entry in layout.entries:
-            kind = 0 if entry.name in optimized else 1 if _has_fractions(entry) else 2
+            kind = 0 if entry.name in optimized else 1 if entry.has_fractions else 2
             groups[kind].append(entry)
         return groups
 
@@ -145,19 +147,6 @@ class FedAvg(Optimizer):
         return g
 
 
-def real_view(tensor: Tensor) -> Tensor:
-    """Return a complex tensor as pairs of reals, and any other as it is."""
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def extreme(tensor: Tensor) -> float:
-    """Return the real number in a tensor that is furthest from 0."""
-    values = real_view(tensor.detach().resolve_conj())
-    if values.itemsize == 1 or not values.is_floating_point():  # some have no aminmax
-        values = values.double()
-    return max(map(float, values.aminmax()), key=abs) if values.numel() else 0.0
-
-
 def store_step(name: str, target: Tensor, step: Tensor) -> None:
     """Round a step to its tensor's dtype, or refuse one that would overflow."""
     if abs(value := extreme(step)) > torch.finfo(target.dtype).max:
@@ -166,7 +155,3 @@ def store_step(name: str, target: Tensor, step: Tensor) -> None:
             "lower lr, or use a wider dtype"
         )
     target.copy_(step)
-
-
-def _has_fractions(entry: Entry) -> bool:
-    return entry.dtype.is_floating_point or entry.dtype.is_complex

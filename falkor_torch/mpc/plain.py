@@ -5,7 +5,8 @@ from torch import Tensor
 
 from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.errors import ArgumentError, check_type
-from falkor_torch.mpc.optimizers import Optimizer, real_view, store_step
+from falkor_torch.mpc.optimizers import Optimizer, store_step
+from falkor_torch.tensors import real_view
 
 
 class PlainOptimizer:

@@ -1,8 +1,11 @@
 """Moves bodies in pieces, at a least pace, and within a budget of memory."""
 
 import asyncio
+import math
+import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import Self, TypeVar
 
 import numpy as np
 from aiohttp import StreamReader
@@ -10,61 +13,149 @@ from aiohttp import StreamReader
 from falkor_torch.network.refusals import TooSlowError
 from falkor_torch.wire import Buffer
 
+T = TypeVar("T")
+
+SMALL_BYTES = 2**16  # a connection's own buffers hold as much
 PIECE_BYTES = 2**18
+_BATCH_BYTES = 2**20
 
 
 class Pace:
-    """Gives up on a transfer that stops for `idle_seconds`, or falls that far behind a rate.
+    """Gives up on a transfer that stops for `idle_seconds`, or falls that far behind any rate.
 
     Transfers may all be on one link, so each need reach only its part of the rate.
     """
 
     def __init__(
-        self, idle_seconds: float, bytes_per_second: float, sharers: Callable[[], int] = lambda: 1
+        self,
+        idle_seconds: float,
+        bytes_per_second: float | None = None,
+        sharers: Callable[[], int] = lambda: 1,
     ) -> None:
         self._idle_seconds = idle_seconds
         self._sharers = sharers
-        self._rate = bytes_per_second
+        self._least_rate = bytes_per_second
         self._now = asyncio.get_running_loop().time
-        self._due = self._now() + idle_seconds
-        self._timeout = asyncio.timeout_at(self._due)
+        self._started = self._now()
+        self._due = self._started + idle_seconds if bytes_per_second else math.inf
+        self._timeout = asyncio.timeout(idle_seconds)
+        self._bytes = 0
+        self._is_running = False
+        self._interruption = ""
+
+    @property
+    def seconds(self) -> float:
+        """How long it has taken so far."""
+        return self._now() - self._started
+
+    @property
+    def rate(self) -> float:
+        """The bytes that it has moved in a second."""
+        return self._bytes / self.seconds
 
     def moved(self, size: int, *, queued: bool = False) -> None:
         """Note progress. Bytes that are only `queued` get the time to leave."""
-        seconds = size * self._sharers() / self._rate
+        self._bytes += size
+        seconds = size * self._sharers() / self._least_rate if self._least_rate else 0
         self._due += seconds
-        stall = self._now() + self._idle_seconds + queued * seconds
-        if not self._timeout.expired():
-            self._timeout.reschedule(min(self._due, stall))
+        self._expire_at(min(self._due, self._now() + self._idle_seconds + queued * seconds))
 
-    async def __aenter__(self) -> "Pace":
+    def interrupt(self, reason: str) -> None:
+        """End it now."""
+        self._expire_at(self._now())
+        self._interruption = reason
+
+    def _expire_at(self, moment: float | None) -> None:
+        if self._is_running and not (self._interruption or self._timeout.expired()):
+            self._timeout.reschedule(moment)
+
+    async def spare(self, work: asyncio.Future[T]) -> T:
+        """Wait for this side's own work, such as its disk's, which is no fault of the link's."""
+        self._expire_at(None)
+        before = self._now()
+        result = await asyncio.shield(work)
+        self._due += self._now() - before
+        self.moved(0)
+        return result
+
+    async def __aenter__(self) -> Self:
         await self._timeout.__aenter__()
+        self._is_running = True
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        self._is_running = False
         try:
             await self._timeout.__aexit__(kind, None, None)
         except TimeoutError:
-            raise TooSlowError(
-                f"a body stalled for {self._idle_seconds:g} s or moved at under "
-                f"{self._rate / 1000:g} kB/s; retry on a better link, or relax the service's limits"
-            ) from None
+            raise TooSlowError(f"a body was cut off: {self._cause()}") from None
+
+    def _cause(self) -> str:
+        stall = f"nothing moved for {self._idle_seconds:g} s"
+        if self._interruption or not self._least_rate:
+            return self._interruption or stall
+        return f"{stall}, or it moved at under {self._least_rate / 1000:g} kB/s"
 
 
-def empty_buffer(size: int) -> memoryview:
-    """Return memory that is aligned, lies on huge pages, and costs nothing until it is written."""
-    return np.empty(size, np.uint8).data
+class Body:
+    """The `size` bytes that are about to arrive."""
 
+    def __init__(self, stream: StreamReader, size: int, pace: Pace) -> None:
+        self.size = size
+        self._stream = stream
+        self._left = size
+        self._pace = pace
 
-async def fill(buffer: memoryview, stream: StreamReader, pace: Pace) -> None:
-    """Read exactly as much as `buffer` holds."""
-    while buffer:
-        piece = await stream.read(min(len(buffer), PIECE_BYTES))
+    async def read(self) -> memoryview:
+        """Return them all, in memory that is aligned."""
+        buffer = np.empty(self.size, np.uint8).data
+        while self._left:
+            start, piece = self.size - self._left, await self._next_piece()
+            buffer[start : start + len(piece)] = piece
+        return buffer
+
+    async def pour(
+        self, write: Callable[[bytearray], None], check: Callable[[], object] = lambda: None
+    ) -> None:
+        """Hand them in order to a function in another thread: after a cut, all that have come.
+
+        Reading goes on meanwhile, since the stream drops what it holds when it breaks. `check` may
+        raise to stop that.
+        """
+        loop = asyncio.get_running_loop()
+        batch: list[bytes] = []
+        writing: asyncio.Future[None] | None = None
+
+        def write_batch() -> asyncio.Future[None]:
+            taken, batch[:] = batch[:], []
+            return loop.run_in_executor(None, lambda: write(bytearray().join(taken)))
+
+        try:
+            while self._left:
+                batch.append(await self._next_piece())
+                if writing is None or writing.done() or sum(map(len, batch)) >= _BATCH_BYTES:
+                    if writing is not None:
+                        await self._pace.spare(writing)
+                    writing = write_batch()
+                    check()
+        finally:
+            if writing is not None:
+                await self._pace.spare(writing)
+            if batch:
+                await self._pace.spare(write_batch())
+
+    async def _next_piece(self) -> bytes:
+        piece = await self._stream.read(min(self._left, _BATCH_BYTES))
         if not piece:
             raise ConnectionResetError("the body ended early")
-        buffer[: len(piece)] = piece
-        buffer = buffer[len(piece) :]
-        pace.moved(len(piece))
+        self._left -= len(piece)
+        self._pace.moved(len(piece))
+        return piece
+
+
+def keep_queue_short(connection: socket.socket) -> None:
+    """Or a slow link would seem to stand still for minutes, while megabytes wait to leave."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
 
 
 def pieces(buffers: Iterable[Buffer]) -> Iterator[memoryview]:

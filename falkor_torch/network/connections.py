@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from falkor_torch.network.bodies import keep_queue_short
+
 _CROWDED_IDLE_SECONDS = 1.0
 _POLL_SECONDS = 0.01
 _log = logging.getLogger("falkor_torch")
@@ -57,6 +59,7 @@ class Connections:
                     await asyncio.sleep(1)
                     continue
                 accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                keep_queue_short(accepted)
                 tasks.create_task(shake_hands(accepted))
                 self._open[accepted.fileno()] = _Connection(accepted, time.monotonic())
 

@@ -15,7 +15,8 @@ from falkor_torch.network.address import Address
 from falkor_torch.network.blocking import block_on
 from falkor_torch.network.driver import MAX_MESSAGE_BYTES, Driver, Link
 from falkor_torch.network.refusals import BusyError
-from falkor_torch.network.remote import Caller, Remote, persist
+from falkor_torch.network.remote import Caller, Remote
+from falkor_torch.network.retries import persist
 from falkor_torch.network.service import Call, Limits, Service
 from falkor_torch.parties import PartyId, Program
 

@@ -1,30 +1,22 @@
 """The calling side: signed requests to one pinned service."""
 
-import asyncio
-import itertools
-import math
-import random
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Self, TypeVar
+import socket
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import Self
 
 import aiohttp
 from aiohttp import hdrs
 
 from falkor_torch.crypto import Identity, PublicIdentity
-from falkor_torch.errors import NetworkError, ProtocolError
+from falkor_torch.errors import FalkorError, NetworkError, ProtocolError
 from falkor_torch.network import bodies, refusals, trust
 from falkor_torch.network.address import Address
+from falkor_torch.network.bodies import Body, Pace
 from falkor_torch.network.service import PREFIX
 from falkor_torch.wire import Buffer
 
-T = TypeVar("T")
-
 _SILENCE_SECONDS = 60  # well above the longest that a service lets a request wait
-_MIN_BYTES_PER_SECOND = 1000
-_ASK_FIRST_BYTES = 2**16  # a larger body is sent only once the service wants it
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
 
 
 class Caller:
@@ -34,7 +26,7 @@ class Caller:
         self.identity = identity
         self.realm = realm
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3, socket_factory=_socket),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -48,7 +40,11 @@ class Caller:
 
 
 class Remote:
-    """A service that must prove the key of `peer`. Errors call it `name`."""
+    """A service that must prove the key of `peer`. Errors call it `name`.
+
+    Each method asks once. It raises `NetworkError` if asking again may work, and `ProtocolError` if
+    the service refuses, or is not the pinned one.
+    """
 
     def __init__(self, caller: Caller, name: str, peer: PublicIdentity, address: Address) -> None:
         self.name = f"{name} at {address}"
@@ -59,35 +55,27 @@ class Remote:
     async def request(
         self, method: str, path: str, body: Sequence[Buffer] = (), *, limit: int = 0
     ) -> memoryview:
-        """Ask once, and return a reply of at most `limit` bytes.
+        """Return a reply of at most `limit` bytes."""
+        async with self.reply(method, path, body, limit) as reply:
+            return await reply.read()
 
-        Raises:
-            NetworkError: Asking again may work.
-            ProtocolError: The service refuses, or is not the pinned one.
-        """
-        size = sum(map(len, body))
-        headers = {**self._signed(method, path), hdrs.CONTENT_LENGTH: str(size)}
-        with self._reporting_errors():
-            async with bodies.Pace(_SILENCE_SECONDS, _MIN_BYTES_PER_SECOND) as pace:
+    @asynccontextmanager
+    async def reply(
+        self, method: str, path: str, body: Sequence[Buffer], limit: int
+    ) -> AsyncIterator[Body]:
+        """Give a reply of at most `limit` bytes, to read inside the block."""
 
-                async def stream() -> AsyncIterator[memoryview]:
-                    for piece in bodies.pieces(body):
-                        pace.moved(len(piece), queued=True)
-                        yield piece
-                    pace.moved(0)
+        async def pieces() -> AsyncIterator[memoryview]:
+            for piece in bodies.pieces(body):
+                yield piece
 
-                large = size > _ASK_FIRST_BYTES
-                async with self._caller.session.request(
-                    method,
-                    self._url + path,
-                    data=stream() if large else b"".join(body),
-                    headers=headers,
-                    expect100=large,
-                    middlewares=[self._send_once] * large,
-                    allow_redirects=False,
-                    ssl=trust.calling_context(self._peer),
-                ) as response:
-                    return await self._read(response, limit, pace)
+        async with self._exchange(method, path, sum(map(len, body)), pieces(), limit) as reply:
+            yield reply
+
+    async def send(self, path: str, size: int, pieces: AsyncIterator[memoryview]) -> None:
+        """Put a body that is made as it leaves."""
+        async with self._exchange("PUT", path, size, pieces, 0):
+            pass
 
     async def websocket(self, path: str, limit: int) -> aiohttp.ClientWebSocketResponse:
         """Open a link for messages of at most `limit` bytes."""
@@ -99,6 +87,37 @@ class Remote:
                 ssl=trust.calling_context(self._peer),
             )
 
+    @asynccontextmanager
+    async def _exchange(
+        self, method: str, path: str, size: int, pieces: AsyncIterator[memoryview], limit: int
+    ) -> AsyncIterator[Body]:
+        headers = {**self._signed(method, path), hdrs.CONTENT_LENGTH: str(size)}
+        large = size > bodies.SMALL_BYTES  # which is sent only once the service wants it
+        pace = Pace(_SILENCE_SECONDS)
+
+        async def stream() -> AsyncIterator[memoryview]:
+            async for piece in pieces:
+                pace.moved(len(piece))
+                yield piece
+            pace.moved(0)
+
+        with self._reporting_errors():
+            data = stream() if large else b"".join([piece async for piece in pieces])
+            async with (
+                pace,
+                self._caller.session.request(
+                    method,
+                    self._url + path,
+                    data=data,
+                    headers=headers,
+                    expect100=large,
+                    middlewares=[self._send_once] * large,
+                    allow_redirects=False,
+                    ssl=trust.calling_context(self._peer),
+                ) as response,
+            ):
+                yield await self._body_of(response, limit, pace)
+
     async def _send_once(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
@@ -106,9 +125,7 @@ class Remote:
         with self._reporting_errors():
             return await send(request)
 
-    async def _read(
-        self, response: aiohttp.ClientResponse, limit: int, pace: bodies.Pace
-    ) -> memoryview:
+    async def _body_of(self, response: aiohttp.ClientResponse, limit: int, pace: Pace) -> Body:
         if response.status != 200:
             text = (await response.content.read(refusals.MAX_TEXT_BYTES)).decode(errors="replace")
             retry_after = response.headers.get(hdrs.RETRY_AFTER, "")
@@ -116,9 +133,7 @@ class Remote:
         size = response.content_length
         if size is None or size > limit:
             raise ProtocolError(f"{self.name} sent a reply past the limit of {limit:,} bytes")
-        reply = bodies.empty_buffer(size)
-        await bodies.fill(reply, response.content, pace)
-        return reply
+        return Body(response.content, size, pace)
 
     def _signed(self, method: str, path: str) -> dict[str, str]:
         identity, realm = self._caller.identity, self._caller.realm
@@ -139,30 +154,13 @@ class Remote:
         except aiohttp.ClientResponseError:  # its text would show the request's headers
             raise NetworkError(f"{self.name} does not speak HTTP; check the address") from None
         except (aiohttp.ClientError, OSError) as error:
+            if isinstance(error.__cause__, FalkorError):  # raised while the body was being made
+                raise error.__cause__ from None
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise NetworkError(f"cannot reach {self.name}: {cause}") from None
 
 
-def pauses() -> Iterator[float]:
-    """Yield waits that grow, with a jitter that keeps a crowd from coming back in step."""
-    for attempt in itertools.count():
-        longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(attempt, 30), _LONGEST_PAUSE_SECONDS)
-        yield longest * random.SystemRandom().uniform(0.5, 1)
-
-
-async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
-    """Repeat a request until it is answered, or its service has been silent for `patience` s."""
-    silent_since, waits = math.inf, pauses()
-    while True:
-        try:
-            return await attempt()
-        except refusals.BusyError as busy:
-            silent_since = math.inf
-            await asyncio.sleep(busy.seconds)
-        except NetworkError as error:
-            silent_since = min(silent_since, time.monotonic())
-            if patience == 0:
-                raise
-            if time.monotonic() - silent_since >= patience:
-                raise NetworkError(f"{error}. Gave up after {patience:g} s.") from None
-        await asyncio.sleep(next(waits))
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    created = socket.socket(*address[:3])
+    bodies.keep_queue_short(created)
+    return created

@@ -3,12 +3,9 @@
 import asyncio
 import logging
 import socket
-import time
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import TypeAlias
 
 from aiohttp import hdrs, web
@@ -16,34 +13,22 @@ from aiohttp import hdrs, web
 from falkor_torch.crypto import Identity
 from falkor_torch.errors import ArgumentError, FalkorError, ProtocolError, StoreError
 from falkor_torch.network import bodies, trust
-from falkor_torch.network.bodies import Budget, Pace
+from falkor_torch.network.bodies import SMALL_BYTES, Body, Budget, Pace
 from falkor_torch.network.connections import Connections
+from falkor_torch.network.lines import Line, Lines
 from falkor_torch.network.refusals import BusyError, ForbiddenError, TooLongError, status_of
 from falkor_torch.wire import Buffer
 
 PREFIX = "/v1"
 MAX_WAIT_SECONDS = 20  # after which a caller is told to ask again
 
-_SMALL_BYTES = 2**16  # a connection's own buffers hold as much
-_UNFLUSHED_BYTES = 2**20  # what those may still hold when a reply has been written
+_UNFLUSHED_BYTES = 2**20  # what a connection's buffers may still hold when a reply has been written
 _STOP_SECONDS = 2
-_RETURN_SECONDS = 0.01  # for each caller that comes back, which costs a handshake
-_BEST_RATE = 1e9  # bytes a second; callers with bodies need come back no faster
-_LONGEST_PAUSE_SECONDS = 999
+_CROWDED = "others are moving their bodies just now; try again"
 _log = logging.getLogger("falkor_torch")
 
 Reply: TypeAlias = Sequence[Buffer] | web.StreamResponse | None
 Handler: TypeAlias = Callable[["Call"], Awaitable[Reply]]
-
-
-class Line(Enum):
-    """What a request spends its time on. Each has its own places, so none crowds out another."""
-
-    BODY = auto()
-    DOWNLOAD = auto()
-    NEWS = auto()
-    ENROLMENT = auto()
-    PARTNER = auto()  # a party that the job names
 
 
 @dataclass(frozen=True)
@@ -51,20 +36,22 @@ class Limits:
     """What a service spends on its callers.
 
     Attributes:
-        memory_mb: For bodies in flight. Further ones wait their turn.
-        connections: How many may be open. A fifth may wait in each `Line`.
+        memory_mb: For bodies that are read whole, such as lists of clients. Further ones wait.
+        staging_gb: For the uploads and sums that a funnel has yet to add up.
+        connections: How many may be open.
         idle_seconds: How long a connection or a body may stand still.
         min_kb_per_second: The slowest that all bodies together may move.
     """
 
-    memory_mb: int = 512
+    memory_mb: int = 256
+    staging_gb: float = 100
     connections: int = 128
     idle_seconds: float = 10
-    min_kb_per_second: float = 100
+    min_kb_per_second: float = 2
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            least = 10 if name == "connections" else 0.1
+            least = {"connections": 10, "staging_gb": 0}.get(name, 0.1)
             if isinstance(value, bool) or not least <= value <= 10**9:
                 raise ArgumentError(f"{name} must be from {least} to 10^9, not {value}")
 
@@ -84,9 +71,8 @@ class Service:
         self.connections = Connections(limits.connections, limits.idle_seconds)
         self.app = web.Application()
         self.observe: Callable[[str, int], None] = lambda route, status: None
-        self._places: Counter[Line] = Counter()
+        self.lines = Lines(limits.connections)
         self._transfers = 0
-        self._booked = 0.0
 
     def route(self, method: str, path: str, handler: Handler) -> None:
         """Serve a path. The handler returns the reply's buffers, or raises one of our errors."""
@@ -97,7 +83,7 @@ class Service:
             return response
 
         async def say_nothing_yet(request: web.Request) -> None:
-            """A body is invited by `Call.body`, once it is allowed and has room."""
+            """A body is invited by `Call.arriving`, once it is allowed and has room."""
 
         self.app.router.add_route(method, PREFIX + path, answer, expect_handler=say_nothing_yet)
 
@@ -119,34 +105,18 @@ class Service:
             listener.close()
             await runner.cleanup()
 
-    def book_return(self, size: int = 0) -> float:
-        """Return the seconds to the next free moment, so that any crowd comes back at one rate."""
-        now = time.monotonic()
-        self._booked = max(self._booked, now) + max(_RETURN_SECONDS, size / _BEST_RATE)
-        self._booked = min(self._booked, now + _LONGEST_PAUSE_SECONDS)
-        return self._booked - now
-
-    @contextmanager
-    def place(self, line: Line, reason: str, size: int) -> Iterator[None]:
-        """Hold a place in a line, or tell the caller `reason` and to ask again."""
-        if self._places[line] >= self.limits.connections // len(Line):
-            raise BusyError(reason, 0 if line is Line.PARTNER else self.book_return(size))
-        self._places[line] += 1
-        try:
-            yield
-        finally:
-            self._places[line] -= 1
-
     @asynccontextmanager
-    async def transfer(self) -> AsyncIterator[Pace]:
-        """Hold a body to the least pace."""
+    async def transfer(self, line: Line | None = None) -> AsyncIterator[Pace]:
+        """Hold a body to the least pace, and in a place of any line."""
         rate = self.limits.min_kb_per_second * 1000
-        self._transfers += 1
-        try:
-            async with Pace(self.limits.idle_seconds, rate, lambda: self._transfers) as pace:
-                yield pace
-        finally:
-            self._transfers -= 1
+        pace = Pace(self.limits.idle_seconds, rate, lambda: self._transfers)
+        with self.lines.place(line, _CROWDED, pace) if line else nullcontext():
+            self._transfers += 1
+            try:
+                async with pace:
+                    yield pace
+            finally:
+                self._transfers -= 1
 
     async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         caller = "a stranger"
@@ -203,57 +173,46 @@ class Call:
         return size
 
     @asynccontextmanager
-    async def room(self, size: int) -> AsyncIterator[None]:
-        """Hold `size` bytes of the budget, and invite the body."""
-        budget, size = self._service.budget, size * (size > _SMALL_BYTES)
-        if size and not budget.has_room(size):
-            async with self.waiting(
-                "the service is taking in other bodies; try again", Line.BODY, size
-            ):
-                await budget.take(size)
-        elif size:
-            await budget.take(size)
-        try:
+    async def arriving(
+        self, size: int, line: Line | None = None
+    ) -> AsyncIterator[tuple[Body, Pace]]:
+        """Invite the body, to read inside the block. A large one takes a place in any line."""
+        async with self._service.transfer(line if size > SMALL_BYTES else None) as pace:
             if hdrs.EXPECT in self.request.headers:
                 await self.request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                 self.request.writer.output_size = 0  # or aiohttp takes the reply for begun
-            yield
-        finally:
-            budget.give(size)
-
-    async def read(self, size: int) -> memoryview:
-        """Read the next bytes of the body, inside `room`."""
-        buffer = bodies.empty_buffer(size)
-        async with self._service.transfer() as pace:
-            await bodies.fill(buffer, self.request.content, pace)
-        return buffer
+            yield Body(self.request.content, size, pace), pace
 
     @asynccontextmanager
     async def body(self, limit: int) -> AsyncIterator[memoryview]:
         """Read the whole body, which counts against the budget inside the block."""
-        size = self.size(limit)
-        async with self.room(size):
-            yield await self.read(size)
+        budget, size = self._service.budget, self.size(limit)
+        held = size * (size > SMALL_BYTES)
+        if held:
+            async with self.waiting("the service is taking in other bodies; try again"):
+                await budget.take(held)
+        try:
+            async with self.arriving(size) as (body, _):
+                data = await body.read()
+            yield data
+        finally:
+            budget.give(held)
 
     @asynccontextmanager
-    async def waiting(
-        self, reason: str, line: Line = Line.PARTNER, size: int = 0
-    ) -> AsyncIterator[None]:
+    async def waiting(self, reason: str, line: Line = Line.PARTNER) -> AsyncIterator[None]:
         """Wait inside the block for a while, and then tell the caller `reason` and to ask again."""
         try:
-            with self.place(line, reason, size):
+            with self._service.lines.place(line, reason):
                 async with asyncio.timeout(MAX_WAIT_SECONDS):
                     yield
         except TimeoutError:
             raise BusyError(reason) from None
 
-    def place(self, line: Line, reason: str, size: int) -> AbstractContextManager[None]:
-        """Hold a place in a line for as long as `size` bytes take."""
-        return self._service.place(line, reason, size)
-
-    async def reply(self, size: int, buffers: Iterable[Buffer]) -> web.StreamResponse:
-        """Send `size` bytes."""
-        small = size <= _SMALL_BYTES
+    async def reply(
+        self, size: int, buffers: Iterable[Buffer], line: Line | None = None
+    ) -> web.StreamResponse:
+        """Send `size` bytes. If they are many, `buffers` is asked in a thread."""
+        small = size <= SMALL_BYTES
         response = web.Response(body=b"".join(buffers)) if small else web.StreamResponse()
         if self.request.can_read_body:  # the next request would be taken for the unread body
             response.force_close()
@@ -261,16 +220,23 @@ class Call:
             return response
         response.content_length = size
         try:
-            async with self._service.transfer() as pace:
+            async with self._service.transfer(line) as pace:
                 await response.prepare(self.request)
-                pace.moved(_UNFLUSHED_BYTES, queued=True)
-                for piece in bodies.pieces(buffers):
-                    await response.write(piece)
-                    pace.moved(len(piece), queued=True)
-        except FalkorError as error:  # too late for a status
-            if transport := self.request.transport:
+                await _write_all(response, iter(buffers), pace)
+        except FalkorError as error:
+            if not response.prepared:
+                raise
+            if transport := self.request.transport:  # too late for a status
                 transport.abort()
             raise ConnectionResetError from error
         rate = self._service.limits.min_kb_per_second * 1000
         self._service.connections.rest(self.descriptor, min(size, _UNFLUSHED_BYTES) / rate)
         return response
+
+
+async def _write_all(response: web.StreamResponse, buffers: Iterator[Buffer], pace: Pace) -> None:
+    loop = asyncio.get_running_loop()
+    while (buffer := await pace.spare(loop.run_in_executor(None, next, buffers, None))) is not None:
+        for piece in bodies.pieces([buffer]):
+            pace.moved(len(piece), queued=True)
+            await response.write(piece)

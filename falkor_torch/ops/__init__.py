@@ -8,15 +8,15 @@ from falkor_torch.ops.generators import (
     seeded_generator,
 )
 from falkor_torch.ops.masks import derive_keys, mask_sum, negated_mask_sum, zero_words
-from falkor_torch.ops.payload import TRAILER_WORDS, Opened, fold, mask_update, open_mean
+from falkor_torch.ops.payload import Checksums, Scaling, fold, mask_update, open_mean, signed
 from falkor_torch.ops.registry import Device, aes_backends, checked_device, first_freed
 
 __all__ = [
-    "TRAILER_WORDS",
+    "Checksums",
     "Device",
     "KeyBytes",
     "LegacyMode",
-    "Opened",
+    "Scaling",
     "aes_backends",
     "aes_ctr",
     "checked_device",
@@ -32,5 +32,6 @@ __all__ = [
     "restore_generator",
     "secure_generator",
     "seeded_generator",
+    "signed",
     "zero_words",
 ]

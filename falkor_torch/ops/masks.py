@@ -1,5 +1,6 @@
 """Keys from secrets, and sums of AES-CTR masks from keys."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,16 +67,29 @@ def mask_sum(keys: Tensor, ivs: Tensor, n: int, *, offset: int = 0) -> Tensor:
     return words
 
 
-def negated_mask_sum(keys: Tensor, ivs: Tensor, n: int) -> Tensor:
-    """Return `-mask_sum(keys, ivs, n)` without a second pass over memory."""
-    words: Tensor = _mask_sum(keys, ivs, n, negate=True)
+def negated_mask_sum(keys: Tensor, ivs: Tensor, n: int, offset: int = 0) -> Tensor:
+    """Return minus `mask_sum` without a second pass over memory."""
+    words: Tensor = _mask_sum(keys, ivs, n, offset, negate=True)
     return words
+
+
+def no_streams(device: Device) -> tuple[Tensor, Tensor]:
+    """Return keys and IVs that mask nothing."""
+    no_keys = torch.empty(0, KEY_BYTES, dtype=torch.uint8, device=device)
+    return no_keys, no_keys[:, :IV_BYTES]
+
+
+def advanced(ivs: Tensor, blocks: int) -> Tensor:
+    """Return the IVs of the same streams, from a later block on."""
+    halves = ivs.cpu().contiguous().numpy().view(">u8").copy()
+    halves[:, 1] += np.uint64(blocks)
+    halves[:, 0] += halves[:, 1] < np.uint64(blocks)
+    return torch.from_numpy(halves.view(np.uint8)).to(ivs.device)
 
 
 def zero_words(n: int, device: Device) -> Tensor:
     """Return the sum of no masks: unlike `torch.zeros`, it lies on huge pages."""
-    no_keys = torch.empty(0, KEY_BYTES, dtype=torch.uint8, device=device)
-    return mask_sum(no_keys, no_keys[:, :IV_BYTES], n)
+    return mask_sum(*no_streams(device), n)
 
 
 def derive_keys(secrets: Tensor, salts: Tensor) -> tuple[Tensor, Tensor]:

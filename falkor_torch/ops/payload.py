@@ -1,79 +1,116 @@
-"""Single passes over a masked vector: the numbers of an update, then a trailer."""
+"""Single passes over a range of words, which starts at `position` in its vector."""
 
-import secrets
+import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from falkor_torch.ops.registry import define
 
-TRAILER_WORDS = 4  # the weight, the constant 1, and two checksums
-
 _mask_update = define(
-    "mask_update(Tensor[] update, Tensor[] starts, Tensor keys, Tensor ivs, int weight,"
-    " int fraction_bits, int limit, int? lane_limit, int seed, float factor) -> (Tensor, Tensor)"
+    "mask_update(Tensor[] update, Tensor[] starts, Tensor keys, Tensor ivs, int position, int n,"
+    " int weight, int fraction_bits, int limit, int? lane_limit, int seed, float factor)"
+    " -> (Tensor, Tensor, Tensor)"
 )
-_fold = define("fold(Tensor words, Tensor(a!)? total) -> Tensor")
+_fold = define("fold(Tensor words, Tensor(a!)? total, int position) -> Tensor")
 _open_mean = define(
-    "open_mean(Tensor[] parts, Tensor(a!)[] means, Tensor[] starts, int fraction_bits,"
-    " bool compact) -> (int, int, bool)"
+    "open_mean(Tensor[] parts, Tensor(a!)[] means, Tensor[] starts, int position,"
+    " int fraction_bits, bool compact, int weight, int clients) -> (int, int)"
 )
+_CHECKSUMS = struct.Struct("<qq")
+CHECKSUMS_BYTES = _CHECKSUMS.size
 
 
-class Opened(NamedTuple):
-    """What the trailer of an unmasked sum says, and whether the checksums hold."""
+class Checksums(NamedTuple):
+    """The sum of some words, and their sum weighted by position from 1, mod 2^64.
+
+    Those of ranges add up to those of the whole, and those of vectors to those of their sum.
+    """
+
+    plain: int = 0
+    weighted: int = 0
+
+    def plus(self, *others: "Checksums") -> "Checksums":
+        """Add up."""
+        return Checksums(*(signed(sum(column)) for column in zip(self, *others, strict=True)))
+
+    def to_bytes(self) -> bytes:
+        """Return them as two words."""
+        return _CHECKSUMS.pack(*self)
+
+    @classmethod
+    def from_bytes(cls, data: bytes | memoryview) -> Self:
+        """Read two words."""
+        return cls(*_CHECKSUMS.unpack(data))
+
+
+class Scaling(NamedTuple):
+    """How a client's numbers become words.
+
+    Attributes:
+        limit: The largest magnitude of a word.
+        lane_limit: If set, floats are rounded at random, as `seed` decides, and go two to a word.
+            It takes the place of `limit` for them, and is in units of 2^-32.
+        factor: What floats are multiplied by, if they take a whole word.
+    """
 
     weight: int
-    clients: int
-    intact: bool
+    fraction_bits: int
+    limit: int
+    lane_limit: int | None = None
+    seed: int = 0
+    factor: float = 1.0
+
+
+def signed(value: int) -> int:
+    """Return the int64 that equals an integer mod 2^64."""
+    return (value + 2**63) % 2**64 - 2**63
 
 
 def mask_update(
     update: Sequence[Tensor],
+    starts: Sequence[Tensor],
     masks: tuple[Tensor, Tensor],
-    *,
-    weight: int,
-    fraction_bits: int,
-    limit: int,
-    lane_limit: int | None = None,
-    factor: float = 1.0,
-    starts: Sequence[Tensor] = (),
-) -> tuple[Tensor, list[int]]:
-    """Encode and mask tensors on the device of `masks`, which are keys and IVs.
+    position: int,
+    n: int,
+    scaling: Scaling,
+) -> tuple[Tensor, Checksums, list[int]]:
+    """Encode tensors, pad them with zeros to `n` words, and add the streams of keys and IVs.
 
-    With a `lane_limit`, floats are rounded at random and go two to a word. It takes the place of
-    `limit` for them, and is in units of 2^-32. Without one, floats are multiplied by `factor`.
-    A tensor whose entry of `starts` is not empty is first subtracted from it, in float64.
+    It runs on the device of `masks`, from an even `position`. A tensor whose entry of `starts` is
+    not empty is first subtracted from it, in float64.
 
     Returns:
-        The words, and for each tensor whether one of its words is beyond `limit` or not a number.
+        The words, the checksums that they had unmasked, and for each tensor whether one of its
+        words is beyond the limit or not a number.
     """
-    rounding = secrets.randbits(32)
     with torch.no_grad():
-        words, refused = _mask_update(
-            update, starts, *masks, weight, fraction_bits, limit, lane_limit, rounding, factor
-        )
-    return words, refused.tolist()
+        words, checksums, refused = _mask_update(update, starts, *masks, position, n, *scaling)
+    return words, Checksums(*checksums.tolist()), refused.tolist()
 
 
-def fold(words: Tensor, total: Tensor | None = None) -> tuple[int, int]:
-    """Return two checksums of `words`, and in the same pass add the words to `total`."""
-    plain, weighted = _fold(words, total).tolist()
-    return plain, weighted
+def fold(words: Tensor, total: Tensor | None = None, position: int = 0) -> Checksums:
+    """Return the checksums of `words`, and in the same pass add the words to `total`."""
+    return Checksums(*_fold(words, total, position).tolist())
 
 
 def open_mean(
     parts: Sequence[Tensor],
     means: Sequence[Tensor],
-    fraction_bits: int,
+    starts: Sequence[Tensor],
+    position: int,
     *,
-    compact: bool = False,
-    starts: Sequence[Tensor] = (),
-) -> Opened:
-    """Add up `parts`, and write the sum divided by its weight to `means`. All are on the CPU.
+    fraction_bits: int,
+    compact: bool,
+    weight: int,
+    clients: int,
+) -> Checksums:
+    """Add up `parts`, write the sum divided by `weight` to `means`, and return its checksums.
 
-    A mean whose entry of `starts` is not empty is subtracted from it before it is rounded.
+    All are on the CPU. A mean whose entry of `starts` is not empty is subtracted from it before it
+    is rounded. Words beyond those of the means are left out.
     """
-    return Opened(*_open_mean(parts, means, starts, fraction_bits, compact))
+    arguments = position, fraction_bits, compact, weight, clients
+    return Checksums(*_open_mean(parts, means, starts, *arguments))

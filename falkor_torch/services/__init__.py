@@ -2,6 +2,6 @@
 
 from falkor_torch.services.client import OpenRound, RemoteClient
 from falkor_torch.services.coordinator import Coordinator
-from falkor_torch.services.notices import Phase, Status
+from falkor_torch.services.messages import Phase, Status
 
 __all__ = ["Coordinator", "OpenRound", "Phase", "RemoteClient", "Status"]

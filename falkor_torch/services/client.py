@@ -1,29 +1,41 @@
 """The client that a training loop calls."""
 
 import asyncio
+import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from falkor_torch.aggregation import Client, Job, Result, Round, Spending, Upload
+from falkor_torch.aggregation import Client, Job, Result, Round, Spending
+from falkor_torch.aggregation.chunked import ChunkedUpload, UpdateChangedError
 from falkor_torch.crypto import Identity, PublicIdentity
-from falkor_torch.encoding import StateDict
+from falkor_torch.encoding import Model, StateDict
 from falkor_torch.errors import ArgumentError, FalkorError, NetworkError, ProtocolError, check_type
 from falkor_torch.network import Address
 from falkor_torch.network.refusals import BusyError, GoneError, MovedOnError
-from falkor_torch.network.remote import Caller, Remote, pauses, persist
+from falkor_torch.network.remote import Caller, Remote
+from falkor_torch.network.retries import FaultLog, Patience, Policy, retry
+from falkor_torch.network.transfers import Progress, Receiving, Sending
 from falkor_torch.services import sizes
-from falkor_torch.services.logs import Complaints, log
-from falkor_torch.services.notices import NO_ROUND, Invitation, Node, Receipt, another_upload_counts
-from falkor_torch.services.tensors import Model, context_of
-from falkor_torch.services.visitor import File, Visitor
-from falkor_torch.storage import files
-from falkor_torch.wire import Buffer
+from falkor_torch.services.logs import log
+from falkor_torch.services.messages import (
+    NO_ROUND,
+    Invitation,
+    Node,
+    Receipt,
+    another_upload_counts,
+)
+from falkor_torch.services.root_connection import File, RootConnection, loaded
+from falkor_torch.services.tensor_files import ModelHead, TensorFile, digest_of
+from falkor_torch.services.vector_bodies import VectorBody
+from falkor_torch.storage.blobs import Blob, scratch
 
 _BUSY_SECONDS = 30
+_QUIET_SECONDS = 5  # a leaf is often busy for a moment, as when it has yet to get a new round
+_TRIES_WITH_A_CHANGING_UPDATE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +70,7 @@ class _Rounds(Iterator[OpenRound]):
                 self.on_leaving()
 
 
-class RemoteClient(Visitor):
+class RemoteClient(RootConnection):
     """One client of a deployed job. Its calls block, and it needs no open port.
 
     Args:
@@ -138,7 +150,7 @@ class RemoteClient(Visitor):
         self._after = NO_ROUND  # an interrupted loop may have left an open round undone
         return _Rounds(self.next_round, self._send_what_is_owed)
 
-    def take_part(self, train: Callable[[OpenRound], tuple[StateDict, int]]) -> None:
+    def take_part(self, train: Callable[[OpenRound], tuple[Model, int]]) -> None:
         """Submit the update and the weight that `train` returns, for each of `rounds()`.
 
         Under privacy, an exception in `train` is logged and costs only its round, which gets zeros.
@@ -153,8 +165,8 @@ class RemoteClient(Visitor):
             else:
                 self.submit(round_, update, weight)
 
-    def submit(self, round_: OpenRound, update: StateDict, weight: int = 1) -> bool:
-        """Mask an update once, and send those bytes until the funnel has them on its disk.
+    def submit(self, round_: OpenRound, update: Model, weight: int = 1) -> bool:
+        """Mask and send an update, chunk by chunk, until the funnel has all of it on its disk.
 
         Without privacy, a `weight` of 0 abstains: nothing of the update is sent, and the round
         neither counts this client nor waits for it. Under privacy, an update that is refused is
@@ -165,21 +177,32 @@ class RemoteClient(Visitor):
             and has no upload of this client.
 
         Raises:
-            EncodingError: The update does not fit the job. Nothing was sent.
+            EncodingError: The update does not fit the job, or keeps changing. Nothing was counted.
             StoreError: The funnel's disk failed. You may submit again.
             ProtocolError: An earlier `submit` to this round counts, and this one does not.
             NetworkError: It is unknown whether the update was counted. Send it to no other round.
         """
         check_type("round_", round_, OpenRound)
-        upload = self._client.mask(round_._round, update, weight)
-        if round_ is self._owed:
-            self._owed = None
-        return self._block(lambda caller: self._submit(caller, round_._leaf, upload))
+        for tries_left in reversed(range(_TRIES_WITH_A_CHANGING_UPDATE)):
+            try:
+                return self._begin_and_send(round_, update, weight)
+            except UpdateChangedError as error:
+                if not tries_left and self.job.privacy is None:
+                    raise
+                log.warning("falkor_torch: starting again with new masks, as %s", error)
+        log.error("falkor_torch: sending zeros to round %d", round_.number)
+        return self._begin_and_send(round_, {}, weight=0)
 
     def result(self, round_: OpenRound, *, timeout: float | None = None) -> Result:
         """Wait for a round's result. The root keeps only its latest."""
         check_type("round_", round_, OpenRound)
-        return self._block(lambda caller: self._fetch_result(caller, round_.number), timeout)
+        return self._result(round_.number, timeout)
+
+    def _begin_and_send(self, round_: OpenRound, update: Model, weight: int) -> bool:
+        upload = self._client.begin(round_._round, update, weight)
+        if round_ is self._owed:
+            self._owed = None
+        return self._block(lambda caller: self._submit(caller, round_._leaf, upload))
 
     def _send_what_is_owed(self) -> None:
         """The root picks the model, and can make a failure of training depend on one record."""
@@ -193,16 +216,32 @@ class RemoteClient(Visitor):
             await self._ask_root(caller, "POST", "/enrolments", enrolment.to_buffers())
         self._joined = True
 
-    async def _submit(self, caller: Caller, leaf: Node | None, upload: Upload) -> bool:
-        number, path = upload.round.number, f"/uploads/{upload.nonce.hex()}"
-        is_repeat, self._submitted = number <= self._submitted, max(self._submitted, number)
-        faults = Complaints(f"falkor_torch: the upload to round {number} failed: ")
+    async def _submit(self, caller: Caller, leaf: Node | None, upload: ChunkedUpload) -> bool:
+        number, funnel = upload.round.number, self._funnel(caller, leaf)
+        may_have_arrived, self._submitted = number <= self._submitted, max(self._submitted, number)
+        what = f"falkor_torch: the upload to round {number}"
+        faults = FaultLog(f"{what} failed: ")
+        query = f"{upload.nonce.hex()}?round={upload.round.digest.hex()}"
+
+        def note(error: NetworkError) -> None:
+            nonlocal may_have_arrived
+            may_have_arrived |= not isinstance(error, BusyError)
+            faults.note(error)
+
         try:
-            await self._ask_leaf(caller, leaf, number, faults, "PUT", path, upload.to_buffers())
+            if upload.abstains:
+                abstain = functools.partial(
+                    funnel.request, "PUT", f"/rounds/{number}/abstentions/{query}"
+                )
+                await retry(abstain, self._policy(caller, leaf, number, note))
+            else:
+                body = VectorBody(upload.sections, upload.chunk, upload.checksums)
+                path = f"/rounds/{number}/uploads/{query}"
+                sending = Sending(funnel, path, body.size, body.read, Progress(what))
+                await sending.complete(self._policy(caller, leaf, number, note, sending.arrived))
             return True
         except GoneError as error:
             refusal = error
-        may_have_arrived = is_repeat or bool(faults.last)
         if may_have_arrived or isinstance(refusal, MovedOnError):
             path = f"/rounds/{number}/receipt"
             receipt = Receipt.from_bytes(
@@ -257,54 +296,53 @@ class RemoteClient(Visitor):
         number, leaf = invitation.number, invitation.leaf
         if not invitation.tickets:
             raise GoneError("it has no tickets, so a server could answer it twice")
-        faults = Complaints(f"falkor_torch: the model of round {number} has not come: ")
-        data = await self._ask_leaf(
-            caller, leaf, number, faults, "GET", "/model", limit=sizes.model(self.job)
-        )
-        if context_of(data) != invitation.context:
+        what, start = f"falkor_torch: the model of round {number}", time.monotonic()
+        faults = FaultLog(f"{what} has not come: ")
+
+        def note(error: NetworkError) -> None:
+            if not isinstance(error, BusyError) or time.monotonic() > start + _QUIET_SECONDS:
+                faults.note(error)
+
+        path, limit = f"/rounds/{number}/model", sizes.model(self.job)
+        download = Receiving(self._funnel(caller, leaf), path, scratch, limit, Progress(what))
+        blob = await download.complete(self._policy(caller, leaf, number, note, download.arrived))
+        self._last_leaf = leaf
+        return self._open_round(invitation, blob)
+
+    def _open_round(self, invitation: Invitation, blob: Blob) -> OpenRound:
+        if digest_of(blob) != invitation.context:
             raise ProtocolError(
-                f"the model that came is not the one that round {number} is bound to; "
+                f"the model that came is not the one that round {invitation.number} is bound to; "
                 "tell the job's coordinator"
             )
-        self._last_leaf = leaf
-        model = Model.from_bytes(data).state
-        return OpenRound(number, model, invitation.round_of(self.job, model), leaf)
+        model = TensorFile.open(ModelHead, blob)
+        round_ = invitation.round_of(self.job, model.snapshot)
+        return OpenRound(invitation.number, model.state_dict(), round_, invitation.leaf)
 
-    async def _ask_leaf(
+    def _policy(
         self,
         caller: Caller,
         leaf: Node | None,
         number: int,
-        faults: Complaints,
-        method: str,
-        path: str,
-        body: Sequence[Buffer] = (),
-        limit: int = 0,
-    ) -> memoryview:
-        """Retry for as long as the round is open: a leaf that is away may come back."""
-        funnel = self._funnel(caller, leaf)
+        note: Callable[[NetworkError], None],
+        progress: Callable[[], int] = lambda: 0,
+    ) -> Policy:
+        """Retry a leaf for as long as the round is open: one that is away may come back."""
+        patience, checked = Patience(self._patience, progress), time.monotonic()
 
-        async def ask() -> memoryview:
-            try:
-                return await funnel.request(method, f"/rounds/{number}{path}", body, limit=limit)
-            except NetworkError as error:
-                if not isinstance(error, BusyError):
-                    faults.make(error)
-                raise
+        async def bear(error: FalkorError) -> None:
+            nonlocal checked
+            if not isinstance(error, NetworkError):
+                raise error
+            note(error)
+            if leaf is None:
+                patience(error)
+            # A busy leaf's whole crowd is retrying, so it seldom asks the root.
+            elif not isinstance(error, BusyError) or time.monotonic() > checked + _BUSY_SECONDS:
+                await self._check_still_open(caller, number, error)
+                checked = time.monotonic()
 
-        if leaf is None:
-            return await persist(ask, self._patience)
-        waits, checked = pauses(), time.monotonic()
-        while True:
-            try:
-                return await ask()
-            except NetworkError as error:
-                await asyncio.sleep(error.seconds if isinstance(error, BusyError) else 0)
-                # A busy leaf's whole crowd is retrying, so it seldom asks the root.
-                if not isinstance(error, BusyError) or time.monotonic() > checked + _BUSY_SECONDS:
-                    await self._check_still_open(caller, number, error)
-                    checked = time.monotonic()
-            await asyncio.sleep(next(waits))
+        return bear
 
     async def _check_still_open(self, caller: Caller, number: int, error: NetworkError) -> None:
         path, limit = f"/invitation?after={number - 1}&now", sizes.round_terms(self.job)
@@ -326,7 +364,4 @@ def _loaded(trust: Iterable[PublicIdentity | File] | None) -> list[PublicIdentit
         return None
     if isinstance(trust, str) or not isinstance(trust, Iterable):
         raise ArgumentError("trust must be a list of public identities, or of their files")
-    return [
-        files.load(PublicIdentity, each) if isinstance(each, str | os.PathLike) else each
-        for each in trust
-    ]
+    return [loaded(PublicIdentity, each) for each in trust]

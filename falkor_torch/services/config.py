@@ -146,7 +146,7 @@ class FunnelConfig(Config):
         Annotated[PublicIdentity, _file(lambda path: files.load(PublicIdentity, path))] | None
     ) = None
     address: _Address | None = None
-    patience_seconds: _Seconds = 30
+    patience_seconds: _Seconds = 120  # so that a link may stall for a minute
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -8,19 +8,22 @@ from falkor_torch.aggregation import Job, Result
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.round_id import MAX_NUMBER
 from falkor_torch.crypto import Identity
-from falkor_torch.encoding import StateDict
+from falkor_torch.encoding import Model
 from falkor_torch.errors import ArgumentError, checked_integer
+from falkor_torch.network.refusals import GoneError
 from falkor_torch.network.remote import Caller
+from falkor_torch.network.retries import FaultLog
+from falkor_torch.network.transfers import Progress, Sending
 from falkor_torch.services import sizes
-from falkor_torch.services.notices import Status
-from falkor_torch.services.tensors import Model
-from falkor_torch.services.visitor import File, Visitor, checked_seconds
+from falkor_torch.services.messages import Status
+from falkor_torch.services.root_connection import File, RootConnection, checked_seconds
+from falkor_torch.services.tensor_files import digest_of, write_model
 
 _MAX_DEADLINE_SECONDS = 10**9
 _POLL_SECONDS = 0.25
 
 
-class Coordinator(Visitor):
+class Coordinator(RootConnection):
     """Tells the root what to do. It stores nothing, and may stop and start again at any time.
 
     Args:
@@ -39,7 +42,7 @@ class Coordinator(Visitor):
 
     def run_round(
         self,
-        model: StateDict,
+        model: Model,
         *,
         deadline: float,
         count: int | None = None,
@@ -50,7 +53,7 @@ class Coordinator(Visitor):
 
     def open_round(
         self,
-        model: StateDict,
+        model: Model,
         *,
         deadline: float,
         count: int | None = None,
@@ -60,7 +63,8 @@ class Coordinator(Visitor):
         """Open a new round and return its number.
 
         Args:
-            model: What the clients start from. The round is bound to it.
+            model: What the clients start from: a `state_dict`, or the path of a safetensors file or
+                a folder of them. The round is bound to it.
             deadline: After how many seconds the round closes.
             count: With how many clients it closes sooner. By default, all that may take part.
             clients: The ids of those that may. By default, all that every server has enrolled.
@@ -68,6 +72,7 @@ class Coordinator(Visitor):
 
         Raises:
             ProtocolError: A round is running. Wait for its `result()`, or call `cancel_round()`.
+            StoreError: The job is too large for the disk of the root or of a server.
         """
         job = self.job
         milliseconds = round(
@@ -81,14 +86,28 @@ class Coordinator(Visitor):
         if clients is not None:
             chosen = ClientSet.of(clients).packed
             checked_integer("the number of clients", len(clients), job.min_clients, MAX_NUMBER)
-        data = Model(model).to_bytes()
-        if number is None:
-            number = self.status().number + 1
-        query = f"count={count or 0}&milliseconds={milliseconds}&chosen={len(chosen)}"
+        file = write_model(model).blob
+        digest = digest_of(file).hex()
+        query = f"count={count or 0}&milliseconds={milliseconds}&model={digest}"
         query += f"&token={secrets.token_hex(16)}"
-        path = f"/rounds/{number}?{query}"
-        self._block(lambda caller: self._ask_root(caller, "PUT", path, [chosen, data]))
-        return number
+
+        async def open_(caller: Caller) -> int:
+            new = (await self._status(caller)).number + 1 if number is None else number
+            what = f"falkor_torch: the model of round {new}"
+            path, size = f"/models/{digest}?size={file.size}", file.size
+            upload = Sending(self._root(caller), path, size, file.piece_at, Progress(what))
+
+            async def send_and_open() -> None:
+                await self._complete(upload, FaultLog(f"{what} has not been sent: "))
+                await self._ask_root(caller, "PUT", f"/rounds/{new}?{query}", [chosen])
+
+            try:
+                await send_and_open()
+            except GoneError:  # the root has lost the model meanwhile
+                await send_and_open()
+            return new
+
+        return self._block(open_)
 
     def result(self, number: int | None = None, *, timeout: float | None = None) -> Result:
         """Wait for a round, by default the latest. It waits for a server that is away.
@@ -101,7 +120,7 @@ class Coordinator(Visitor):
         chosen = (
             self._latest() if number is None else checked_integer("number", number, 0, MAX_NUMBER)
         )
-        return self._block(lambda caller: self._fetch_result(caller, chosen), timeout)
+        return self._result(chosen, timeout)
 
     def close_round(self) -> None:
         """Take no more uploads to the latest round."""

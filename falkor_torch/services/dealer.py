@@ -8,8 +8,8 @@ from falkor_torch.errors import FalkorError
 from falkor_torch.network import Peer, PeerLinks
 from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.service import Call
+from falkor_torch.services.background import BackgroundTask
 from falkor_torch.services.config import DealerConfig
-from falkor_torch.services.errand import Errand
 from falkor_torch.services.logs import log
 from falkor_torch.services.process import Process
 
@@ -26,7 +26,7 @@ class _Routes:
     def __init__(self, process: Process, config: DealerConfig) -> None:
         self._config = config
         self._links = PeerLinks(process.service, self._start)
-        self._dealing = Errand[None]()
+        self._dealing = BackgroundTask[None]()
         process.service.route("GET", "/ready", self._check_ready)
 
     async def _check_ready(self, call: Call) -> None:

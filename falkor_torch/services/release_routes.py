@@ -2,16 +2,24 @@
 
 import asyncio
 
+from aiohttp import web
+
 from falkor_torch.aggregation import MaskedSum, Server, Share
-from falkor_torch.errors import DropoutError, NetworkError
+from falkor_torch.aggregation.needs import needs_of
+from falkor_torch.errors import DropoutError
 from falkor_torch.network import Peer, PeerLinks
+from falkor_torch.network.refusals import GoneError
 from falkor_torch.network.remote import Caller, Remote
 from falkor_torch.network.service import Call, Service
 from falkor_torch.services import sizes
+from falkor_torch.services.background import BackgroundTask
 from falkor_torch.services.config import ServerConfig
-from falkor_torch.services.errand import Errand
 from falkor_torch.services.logs import log
-from falkor_torch.services.requests import bytes_in
+from falkor_torch.services.routes import bytes_in, digest_in, number_in, send_buffers
+from falkor_torch.services.staging import Staging
+from falkor_torch.services.vector_bodies import tail_offset
+from falkor_torch.storage.blobs import FileBlob
+from falkor_torch.storage.space import check_space
 from falkor_torch.wire import Buffer
 
 
@@ -27,7 +35,9 @@ class ReleaseRoutes:
         self._config = config
         self._server = server
         self._links = PeerLinks(service)
-        self._releasing = Errand[Share]()
+        self._folder = config.store.with_name(f"{config.store.name}.total")
+        self._totals = Staging(self._folder, job.words)
+        self._releasing = BackgroundTask[Share]()
         self._dealer = Remote(caller, "the dealer", job.dealer, config.dealer)
         self._peers = {
             index: Peer(key, str(address) if index < server.index else None)
@@ -35,28 +45,42 @@ class ReleaseRoutes:
             if index != server.index
         } | {len(job.servers): Peer(job.dealer, str(config.dealer))}
 
+    def check_disk(self) -> None:
+        """Refuse a round whose release this server could not store."""
+        need = needs_of(self._config.job)["server"].disk
+        check_space(self._folder, need, reusable=[self._config.store, self._folder])
+
     async def check_ready(self, call: Call) -> None:
         """Spare the root from sending a total while the dealer is away."""
         await self._dealer.request("GET", "/ready")
 
+    async def give_offset(self, call: Call) -> list[Buffer]:
+        """Tell how much of a total is here, from this attempt or an earlier one."""
+        return await self._totals.offset(call, digest_in(call, "cohort").hex())
+
     async def start(self, call: Call) -> None:
         """Take a total, and begin."""
-        attempt = bytes_in(call, "attempt").hex()
-        async with call.body(sizes.masked_sum(self._config.job)) as body:
-            total = await asyncio.to_thread(MaskedSum.from_bytes, body)
-        self._releasing.start(attempt, lambda: self._release(attempt, total))
+        attempt, cohort = bytes_in(call, "attempt").hex(), digest_in(call, "cohort")
+        job, root = self._config.job, call.caller
+        size = number_in(call, "size", tail_offset(job.words), sizes.masked_sum(job))
+        async with self._totals.receiving(call, cohort.hex(), size) as staged:
+            found = await self._totals.cohort_of(root, staged, cohort)
+            words = await asyncio.to_thread(FileBlob.open(staged.path).words, 0, job.words)
+        total = MaskedSum(found, words)
+        self._releasing.start(attempt, lambda: self._release(attempt, total, root))
 
-    async def give_output(self, call: Call) -> list[Buffer]:
+    async def give_output(self, call: Call) -> web.StreamResponse:
         """Reply once the program has ended."""
         output = await self._releasing.collect(bytes_in(call, "attempt").hex(), call)
-        return output.to_buffers()
+        return await send_buffers(call, output.to_buffers())
 
-    async def _release(self, attempt: str, total: MaskedSum) -> Share:
+    async def _release(self, attempt: str, total: MaskedSum, root: bytes) -> Share:
         program = await asyncio.to_thread(self._server.release, total)
         me, patience = self._server.index, self._config.patience_seconds
         try:
             output = await self._links.run(program, me, self._peers, attempt, patience)
         except DropoutError as error:  # the root would fail the round, which a retry can finish
-            raise NetworkError(str(error)) from None
+            raise GoneError(str(error)) from None
+        self._totals.drop(root)
         log.info("released round %d for %d clients", total.cohort.round.number, len(total.cohort))
         return output

@@ -2,27 +2,31 @@
 
 import asyncio
 import functools
+from collections.abc import Callable
 
 import torch.distributed
+from aiohttp import web
 from torch import Tensor
 
 from falkor_torch import distributed, labels, ops
-from falkor_torch.aggregation import Cohort, Enrolment, Server, Share
+from falkor_torch.aggregation import Answer, Cohort, Enrolment, Server
 from falkor_torch.aggregation.answers import LeaveNeededError
+from falkor_torch.aggregation.needs import WINDOW_SECTIONS
 from falkor_torch.aggregation.roster import RosterError
+from falkor_torch.encoding.sections import TRAILER_WORDS, Section
 from falkor_torch.errors import NetworkError, ProtocolError
 from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.remote import Caller
 from falkor_torch.network.service import Call, Handler, Reply
 from falkor_torch.services import sizes
+from falkor_torch.services.background import BackgroundTask
 from falkor_torch.services.config import ServerConfig
-from falkor_torch.services.errand import Errand
 from falkor_torch.services.logs import log
-from falkor_torch.services.notices import NO_ROUND
+from falkor_torch.services.messages import NO_ROUND
 from falkor_torch.services.process import Process
 from falkor_torch.services.release_routes import ReleaseRoutes
-from falkor_torch.services.requests import is_coordinator, number_in
-from falkor_torch.wire import Buffer
+from falkor_torch.services.routes import is_coordinator, number_in, send_buffers
+from falkor_torch.wire import Buffer, bytes_of
 
 
 def serve(config: ServerConfig) -> None:
@@ -58,17 +62,21 @@ async def _serve(config: ServerConfig, mask_sum: distributed.MaskSum | None) -> 
         async with Caller(config.identity, config.job.digest) as caller:
             if config.job.works_on_shares:
                 release = ReleaseRoutes(process.service, config, server, caller)
+                routes.check_disk = release.check_disk
                 routes.add("GET", "/ready", release.check_ready)
-                routes.add("PUT", "/releases/{attempt}", release.start)
+                routes.add("GET", "/releases/{attempt}/total", release.give_offset)
+                routes.add("PUT", "/releases/{attempt}/total", release.start)
                 routes.add("GET", "/releases/{attempt}", release.give_output)
             await process.serve()
 
 
 class _Routes:
     def __init__(self, process: Process, server: Server) -> None:
+        self.check_disk: Callable[[], None] = lambda: None
         self._service = process.service
         self._server = server
-        self._sharing = Errand[Share]()
+        self._sharing = BackgroundTask[Buffer]()
+        self._last_answer: tuple[bytes, Answer] | None = None  # and its cohort's digest
         self._opened = NO_ROUND
         process.gauge("round", "The last round opened since the start", lambda: self._opened)
         self.add("POST", "/enrolments", self._enrol)
@@ -104,6 +112,7 @@ class _Routes:
     async def _open_round(self, call: Call) -> list[Buffer]:
         """Reply with the round's ticket, and then the ids of its clients."""
         round_ = self._server.job.round(number_in(call, "number"))
+        self.check_disk()
         if (published := number_in(call, "published", NO_ROUND)) != NO_ROUND:
             await asyncio.to_thread(self._server.check_has_stepped, published)
         ticket = await asyncio.to_thread(self._server.ticket, round_.number)
@@ -112,11 +121,22 @@ class _Routes:
         log.info("round %d is open to %d clients", round_.number, len(clients))
         return [ticket.value, clients.packed]
 
-    async def _share(self, call: Call) -> list[Buffer]:
-        async with call.body(sizes.cohort(self._server.job)) as body:
-            cohort = Cohort.from_bytes(body)
-        name = cohort.digest.hex()
-        self._sharing.start(name, lambda: asyncio.to_thread(self._server.share, cohort))
-        share = await self._sharing.collect(name, call)
-        log.info("answered round %d for %d clients", cohort.round.number, len(cohort))
-        return await asyncio.to_thread(share.to_buffers)
+    async def _share(self, call: Call) -> web.StreamResponse:
+        """The body is a cohort, and the reply a range of its share's words."""
+        job = self._server.job
+        start = number_in(call, "start", 0, job.words)
+        longest = WINDOW_SECTIONS * job.sections[0].length + TRAILER_WORDS
+        span = Section(start, number_in(call, "stop", start, min(start + longest, job.words)))
+        async with call.body(sizes.cohort(job)) as body:
+            cohort = await asyncio.to_thread(Cohort.from_bytes, body)
+        name = f"{cohort.digest.hex()} {span}"
+        self._sharing.start(name, lambda: asyncio.to_thread(self._words_of, cohort, span))
+        return await send_buffers(call, [await self._sharing.collect(name, call)])
+
+    def _words_of(self, cohort: Cohort, span: Section) -> Buffer:
+        last = self._last_answer
+        if last is None or last[0] != cohort.digest:
+            self._last_answer = None  # first, as the keys of a large cohort take room
+            last = self._last_answer = cohort.digest, self._server.commit(cohort)
+            log.info("answered round %d for %d clients", cohort.round.number, len(cohort))
+        return bytes_of(last[1].share(span))

@@ -2,9 +2,10 @@
 
 from falkor_torch.aggregation import Job
 from falkor_torch.aggregation.cohort import MEMBER_BYTES
+from falkor_torch.services.vector_bodies import tail_offset
 
-SMALL = 2**13  # an enrolment, a short notice, or the fields around a vector
-TREE = 2**23  # a notice that lists funnels
+SMALL = 2**13  # an enrolment, a short message, or the fields around a vector
+TREE = 2**23  # a message that lists funnels
 CLIENTS = 2**30  # a list of clients, or a plan with one: 50 million of them
 
 
@@ -25,7 +26,7 @@ def share(job: Job) -> int:
 
 def masked_sum(job: Job) -> int:
     """Return the limit for a masked sum."""
-    return cohort(job) + 8 * job.words
+    return tail_offset(job.words) + cohort(job)
 
 
 def model(job: Job) -> int:

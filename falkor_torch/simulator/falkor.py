@@ -15,8 +15,8 @@ from falkor_torch.aggregation import (
     Server,
     Share,
     Upload,
-    reconstruct,
 )
+from falkor_torch.aggregation.steps import open_sum
 from falkor_torch.encoding import Layout
 from falkor_torch.errors import IntegrityError, ProtocolError, checked_integer
 from falkor_torch.parties import Expect, PartyId, Program, Send
@@ -124,12 +124,9 @@ class Falkor(Protocol):
         answers = yield Expect("share", self._unmaskers, self._vector_bytes)
         shares = [Share.from_bytes(body) for body in answers.values()]
         try:
-            reconstruct(job, total, shares)  # for its check: its mean is rounded
+            return Total(open_sum(job, total, shares), counted.keys())
         except IntegrityError as error:
             raise ProtocolError(str(error)) from None
-        for share in shares:
-            total.words.add_(share.words)
-        return Total(total.words[: setting.length], counted.keys())
 
     def _unmask(self, me: Member) -> Round:
         server: Server = me.state

@@ -1,1 +1,1 @@
-"""What lies on a disk: whole files, and SQLite with migrations."""
+"""What lies on a disk: whole files, files by range, and SQLite with migrations."""

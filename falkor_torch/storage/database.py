@@ -113,6 +113,11 @@ class Database:
         if self.execute(f'PRAGMA integrity_check("{table}")').fetchone() != ("ok",):
             raise self.damaged()
 
+    def seal(self) -> bytes:
+        """Return what changes with every sealed row."""
+        with self.reporting_errors():
+            return bytes(self.execute("SELECT hash FROM seal").fetchone()[0])
+
     def damaged(self) -> StoreError:
         """Return the error for a file that fails a check."""
         return StoreError(f"the store {self._path} is damaged; {self._schema.if_lost}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from falkor_torch import wire
-from falkor_torch.errors import ArgumentError, ProtocolError
+from falkor_torch.errors import ArgumentError, ProtocolError, StoreError
 
 M = TypeVar("M", bound=wire.Message)
 
@@ -61,3 +61,22 @@ def locked(path: Path) -> Iterator[None]:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may hold it open
         yield
+
+
+def discard(paths: Iterable[Path]) -> None:
+    """Delete files that nothing needs any more. One that will not go costs only its room."""
+    for path in list(paths):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+@contextlib.contextmanager
+def reporting_errors(folder: Path) -> Iterator[None]:
+    """Turn a failure of a store's folder into a `StoreError`."""
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"cannot use the store {folder}: {error.strerror}. Check the path, its permissions and "
+            "the free space."
+        ) from error

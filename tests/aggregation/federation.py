@@ -19,8 +19,8 @@ def vector(*values, dtype=torch.float32):
 
 def weightless_uploads():
     """Make clients send a weight of 0 where they should abstain."""
-    mask = ft.Encoding.mask
-    return mock.patch.object(ft.Encoding, "mask", lambda *a, **k: mask(*a, **{**k, "weight": 0}))
+    scaling = ft.Encoding.scaling
+    return mock.patch.object(ft.Encoding, "scaling", lambda self, _, *rest: scaling(self, 0, *rest))
 
 
 class Federation:

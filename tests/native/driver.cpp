@@ -2,11 +2,11 @@
 #include <map>
 #include <string>
 
-#include "kernels/cipher.h"
-#include "kernels/derive_keys.h"
-#include "kernels/draw.h"
-#include "kernels/mask_sum.h"
-#include "kernels/mask_update.h"
+#include "kernels/masking/derive_keys.h"
+#include "kernels/masking/mask_sum.h"
+#include "kernels/masking/mask_update.h"
+#include "kernels/random/cipher.h"
+#include "kernels/random/draw.h"
 #include "pipe.h"
 
 #ifdef CUDA_SHIM
@@ -62,7 +62,7 @@ void serve_fold() {
   const auto words = read_blob<uint64_t>();
   auto total = read_blob<uint64_t>();
   std::vector<Checksums> checksums(1);
-  fold(device(), {{words.data(), words.size()}, checksums.data(), total.data()});
+  fold(device(), {{words.data(), words.size()}, read_integer(), checksums.data(), total.data()});
   write_blob(checksums);
   write_blob(total);
 }
@@ -74,6 +74,7 @@ void serve_mask_update() {
   const Encoder encoder(weight, bits, read_integer());
   const PairEncoder pair_encoder{weight, bits, read_integer(),
                                  static_cast<uint32_t>(read_integer())};
+  const uint64_t first = read_integer();
   auto words = read_blob<uint64_t>();
   std::vector<std::vector<uint8_t>> tensors(read_integer());
   std::vector<std::vector<uint8_t>> starts;
@@ -87,9 +88,17 @@ void serve_mask_update() {
     if (!starts.emplace_back(read_blob()).empty()) segments.back().start = starts.back().data();
   }
   std::vector<uint32_t> refused(tensors.size());
-  mask_update(device(),
-              {segments, encoder, pair_encoder, masks.streams(), words.data(), refused.data()});
+  std::vector<Checksums> checksums(1);
+  mask_update(device(), {segments,
+                         encoder,
+                         pair_encoder,
+                         masks.streams(),
+                         first,
+                         {words.data(), words.size()},
+                         checksums.data(),
+                         refused.data()});
   write_blob(words);
+  write_blob(checksums);
   write_blob(refused);
 }
 

@@ -16,7 +16,11 @@ SHIM = HERE / "cuda_shim"
 WARNINGS = ["-std=c++17", "-Wall", "-Wextra", "-Werror"]
 MEMORY_CHECKS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 RACE_CHECKS = ["-O1", "-fsanitize=thread"]
-CPU_SOURCES = [*SOURCE_ROOT.glob("aes/*.cpp"), *SOURCE_ROOT.glob("kernels/*.cpp")]
+CPU_SOURCES = [
+    source
+    for folder in ("aes", "kernels/masking", "kernels/random")
+    for source in (SOURCE_ROOT / folder).glob("*.cpp")
+]
 CUDA_SOURCES = [*SOURCE_ROOT.glob("kernels/cuda/*.cu"), SHIM / "runtime.cpp"]
 
 

@@ -22,7 +22,20 @@ def check_mask_sum(driver, streams, n, offset=0, write=SUM, rows=None):
 def mask_update(
     driver, streams, tensors, weight, limit=2**61, in_place=(), bits=24, seed=None, starts=()
 ):
-    """With a seed, floats are paired."""
+    """Return the masked words with the trailer of their checksums. A seed pairs the floats."""
+    arguments = driver, streams, tensors, weight, limit, in_place, bits, seed, starts
+    words, checksums, refused = mask_range(*arguments)
+    n = len(words) - 4
+    counts = [weight + 1, (n + 1) * weight + n + 2]
+    words[n:] += [
+        weight,
+        1,
+        *(oracle.signed(int(a) + b) for a, b in zip(checksums, counts, strict=True)),
+    ]
+    return words, refused
+
+
+def mask_range(driver, streams, tensors, weight, limit, in_place, bits, seed, starts, position=0):
     places, segments = [], []
     for index, tensor in enumerate(tensors):
         data = tensor.view(torch.uint8).numpy()
@@ -37,8 +50,9 @@ def mask_update(
             starts[index].view(torch.uint8).numpy() if starts else b"",
         ]
     words = np.concatenate([*places, np.zeros(4, np.int64)])
-    arguments = *streams, weight, bits, limit, limit, seed or 0, words, len(tensors), *segments
-    return driver.call("mask_update", *arguments, returns=[np.int64, np.int32])
+    arguments = *streams, weight, bits, limit, limit, seed or 0, position, words, len(tensors)
+    returns = [np.int64, np.int64, np.int32]
+    return driver.call("mask_update", *arguments, *segments, returns=returns)
 
 
 def test_mask_sum_of_any_length(kernels, rng):
@@ -102,8 +116,9 @@ def test_derive_keys(kernels, rng):
 def test_fold(kernels, rng):
     for n in (1, 7, 70_003):
         words, total = rng.integers(-(2**63), 2**63, (2, n), np.int64)
-        checksums, added = kernels.call("fold", words, total, returns=[np.int64] * 2)
-        assert checksums.tolist() == oracle.checksums(words)
+        for position in (0, 2**39 + 1):
+            checksums, added = kernels.call("fold", words, total, position, returns=[np.int64] * 2)
+            assert checksums.tolist() == oracle.checksums(words, position)
         np.testing.assert_array_equal(added, words + total)
 
 
@@ -123,6 +138,23 @@ def test_mask_update(kernels, rng):
     assert not refused.any()
     expected = oracle.encode(tensors, 3) + oracle.mask_sum(*streams, len(words))
     np.testing.assert_array_equal(words, expected)
+
+
+@pytest.mark.parametrize("seed", [None, 7])
+def test_mask_update_from_a_position(kernels, rng, seed):
+    tensors, streams, position = (
+        [torch.randn(40_001), torch.arange(3)],
+        random_streams(rng, 2),
+        2**39 + 6,
+    )
+    words, checksums, _ = mask_range(kernels, streams, tensors, 3, 2**61, (), 9, seed, (), position)
+    if seed:
+        plain = oracle.encode_in_pairs(tensors, 3, 9, seed + 2 * position)
+    else:
+        plain = oracle.encode(tensors, 3, 9)
+    plain[-4:] = 0
+    assert checksums.tolist() == oracle.checksums(plain, position)
+    np.testing.assert_array_equal(words, plain + oracle.mask_sum(*streams, len(words), position))
 
 
 def test_mask_update_flags_exactly_what_does_not_fit(kernels, rng):

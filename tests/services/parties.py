@@ -5,13 +5,13 @@ import resource
 import time
 
 import torch
+from falkor_torch.services.tensors import Model, context_of
 
 import falkor_torch as ft
 from falkor_torch.aggregation.ticket_slot import RuntimeTicketSlot
 from falkor_torch.network import trust
 from falkor_torch.network.remote import Remote
-from falkor_torch.services.notices import Plan
-from falkor_torch.services.tensors import Model, context_of
+from falkor_torch.services.messages import Plan
 
 MODEL = {"w": torch.zeros(20_000), "steps": torch.tensor(0)}  # past the size of a small body
 LEAVES = {"left": "root", "right": "root"}

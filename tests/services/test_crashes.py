@@ -7,10 +7,10 @@ import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
+from falkor_torch.services.tensors import Model
 
 import falkor_torch as ft
 from falkor_torch.services import Coordinator, Phase
-from falkor_torch.services.tensors import Model
 from testbed.cluster import free_port
 from tests.services.parties import (
     CHAIN,

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 import torch
+from falkor_torch.services.ledger import Ledger
+from falkor_torch.services.tensors import context_of
 
 import falkor_torch as ft
-from falkor_torch.services.kept_enrolments import KeptEnrolments
-from falkor_torch.services.ledger import Ledger
-from falkor_torch.services.notices import Phase, Places, Plan
-from falkor_torch.services.tensors import context_of
+from falkor_torch.services.funnel.kept_enrolments import KeptEnrolments
+from falkor_torch.services.messages import Phase, Places, Plan
 from testbed.cluster import Cluster
 from tests.services.parties import MODEL, alter_replies, assert_mean_of, eventually, flip, take_part
 

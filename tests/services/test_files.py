@@ -7,14 +7,14 @@ import pytest
 import safetensors.torch
 import torch
 from click.testing import CliRunner
+from falkor_torch.services.ledger import Ledger
 from hypothesis import given
 from hypothesis import strategies as st
 
 import falkor_torch as ft
 from falkor_torch import cli, mpc
 from falkor_torch.services.config import FunnelConfig, ServerConfig
-from falkor_torch.services.ledger import Ledger
-from falkor_torch.services.notices import Plan
+from falkor_torch.services.messages import Plan
 from falkor_torch.storage import files
 from testbed.cluster import Cluster
 from tests.services.parties import MODEL, upload_of

@@ -5,27 +5,27 @@ from collections import Counter
 
 import pytest
 import torch
+from falkor_torch.services.tensors import Model
 from hypothesis import given
 from hypothesis import strategies as st
 
 import falkor_torch as ft
 from falkor_torch.aggregation.client_set import ClientSet
-from falkor_torch.services.notices import (
+from falkor_torch.services.funnel.receipts import Receipts
+from falkor_torch.services.messages import (
+    Heartbeat,
     Invitation,
     Node,
     Phase,
     Places,
     Plan,
     Receipt,
-    Report,
     Status,
 )
-from falkor_torch.services.receipts import Receipts
-from falkor_torch.services.tensors import Model
 
 NODE = Node(id=b"\xff" * 16, parent=bytes(16), address="[::1]:1")
 NOTICES = [
-    Report(token=b"t", nodes=(NODE,), number=3, clients=9),
+    Heartbeat(token=b"t", nodes=(NODE,), number=3, clients=9),
     Status(number=3, context=b"\0", phase=Phase.OPEN, clients=1, funnels=(NODE,), detail="é"),
     Places(serial=2, count=None),
     Receipt(nonce=bytes(16)),

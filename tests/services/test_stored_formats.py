@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from falkor_torch.services.ledger import Ledger
+from falkor_torch.services.tensors import Model, Published
 
 import falkor_torch as ft
 from falkor_torch.services import Coordinator, RemoteClient
-from falkor_torch.services.ledger import Ledger
-from falkor_torch.services.notices import Phase, Places
-from falkor_torch.services.tensors import Model, Published
+from falkor_torch.services.messages import Phase, Places
 from testbed.cluster import free_port, start_service
 from tests.services.parties import eventually
 from tests.services.test_files import falkor

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from falkor_torch.services.ledger import Ledger
 
 import falkor_torch as ft
 from falkor_torch.services import Phase
-from falkor_torch.services.ledger import Ledger
 from testbed.cluster import Cluster
 from tests.services.parties import (
     CHAIN,

@@ -1,6 +1,6 @@
-#include "kernels/checksum.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/warp_sum.cuh"
+#include "kernels/masking/checksum.h"
 
 namespace falkor::kernels {
 namespace {
@@ -9,7 +9,7 @@ __global__ void fold_words(const Fold job) {
   Checksums own{};
   for (size_t i = cuda::first_item(); i < job.words.size; i += cuda::item_stride()) {
     const uint64_t word = job.words.data[i];
-    own.add(word, i);
+    own.add(word, job.position + i);
     if (job.total != nullptr) job.total[i] += word;
   }
   const Checksums warp{cuda::warp_sum(own.plain), cuda::warp_sum(own.weighted)};

@@ -1,5 +1,5 @@
 #include "kernels/cuda/single_key.cuh"
-#include "kernels/legacy_blocks.h"
+#include "kernels/random/legacy_blocks.h"
 
 namespace falkor::kernels {
 namespace {

@@ -1,5 +1,5 @@
 #include "kernels/cuda/launch.cuh"
-#include "kernels/pbkdf2.h"
+#include "kernels/masking/pbkdf2.h"
 
 namespace falkor::kernels {
 namespace {

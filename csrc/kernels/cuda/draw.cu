@@ -1,5 +1,5 @@
 #include "kernels/cuda/single_key.cuh"
-#include "kernels/draw.h"
+#include "kernels/random/draw.h"
 
 namespace falkor::kernels {
 namespace {

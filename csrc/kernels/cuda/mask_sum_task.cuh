@@ -4,7 +4,7 @@
 #include "aes/tables.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/plan.h"
-#include "kernels/mask_sum.h"
+#include "kernels/masking/mask_sum.h"
 
 namespace falkor::kernels::cuda {
 

@@ -1,6 +1,6 @@
 #include "kernels/cuda/launch.cuh"
-#include "kernels/mask_sum.h"
-#include "kernels/mask_update.h"
+#include "kernels/masking/mask_sum.h"
+#include "kernels/masking/mask_update.h"
 
 namespace falkor::kernels {
 namespace {
@@ -31,17 +31,15 @@ __global__ void encode_pairs(const PairEncoder encoder, Floats floats, size_t co
   if (!all_fit) atomicOr(refused, 1U);
 }
 
-__global__ void start_trailer(Trailer* trailer, uint64_t weight) { *trailer = {weight, 1, {0, 0}}; }
-
 template <class Numbers>
 void encode_segment(Gpu gpu, const MaskUpdate& job, size_t index, Numbers numbers) {
   const Segment& segment = job.segments[index];
   const cuda::Grid grid = cuda::strided_grid(segment.words());
-  uint64_t* words = job.words + segment.position;
+  uint64_t* words = job.words.data + segment.position;
   if constexpr (kAreFloats<Numbers>) {
     if (segment.paired) {
       cuda::launch(gpu, grid, encode_pairs<Numbers>, job.pair_encoder, numbers, segment.size,
-                   segment.position, words, job.refused + index);
+                   job.position + segment.position, words, job.refused + index);
       return;
     }
   }
@@ -57,11 +55,8 @@ void mask_update(Gpu gpu, const MaskUpdate& job) {
     with_numbers(job.segments[index],
                  [&](auto numbers) { encode_segment(gpu, job, index, numbers); });
   }
-  const size_t n = payload_words(job.segments);
-  auto* trailer = reinterpret_cast<Trailer*>(job.words + n);
-  cuda::launch(gpu, {1, 1, 0}, start_trailer, trailer, job.encoder.weight());
-  fold(gpu, {{job.words, n + kCheckedTrailerWords}, &trailer->checksums, nullptr});
-  mask_sum(gpu, {job.masks, 0, {job.words, n + kTrailerWords}, Write::kAddToOutput});
+  fold(gpu, {{job.words.data, job.words.size}, job.position, job.checksums, nullptr});
+  mask_sum(gpu, {job.masks, job.position, job.words, Write::kAddToOutput});
 }
 
 }  // namespace falkor::kernels

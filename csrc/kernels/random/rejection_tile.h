@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/draw.h"
+#include "kernels/random/draw.h"
 
 namespace falkor::kernels {
 

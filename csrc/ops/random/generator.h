@@ -7,7 +7,7 @@
 
 #include <atomic>
 
-#include "kernels/draw.h"
+#include "kernels/random/draw.h"
 #include "ops/random/system_keys.h"
 #include "ops/storage.h"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from falkor_torch import wire
 from falkor_torch.crypto import Identity, PublicIdentity, checked_identities
 from falkor_torch.encoding import Layout, StateDict
-from falkor_torch.encoding.lanes import LANE_BITS
+from falkor_torch.encoding.compact import LANE_BITS
 from falkor_torch.encoding.narrow import NarrowEncoding
 from falkor_torch.errors import ArgumentError, check_type, checked_integer
 from falkor_torch.parties import Program

@@ -1,0 +1,111 @@
+"""The model that a round starts from: its hash, and what is taken off each update."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from falkor_torch import labels, wire
+from falkor_torch.encoding import Layout
+from falkor_torch.encoding.encoder import Starts
+from falkor_torch.encoding.layout import readable
+from falkor_torch.errors import ArgumentError
+from falkor_torch.storage import blobs
+from falkor_torch.tensors import (
+    LazyTensor,
+    Snapshot,
+    Source,
+    elements_of,
+    extreme,
+    pieces_of,
+    real_view,
+    snapshot,
+    whole,
+)
+
+if TYPE_CHECKING:
+    from falkor_torch.aggregation.job import Job
+
+
+def hash_of(model: Mapping[str, Source]) -> bytes:
+    """Hash each tensor's name, dtype, shape and bytes, in the order of the names."""
+    layout = Layout(tuple(sorted(Layout.of(model).entries)))
+    writer = wire.Writer()
+    layout.write(writer)
+    digest = hashlib.sha256(b"".join([labels.MODEL, *writer.buffers]))
+    for tensor in layout.arrange(model):
+        for piece in pieces_of(tensor):
+            digest.update(wire.bytes_of(piece))
+    return digest.digest()
+
+
+def starts_of(job: Job, model: Mapping[str, Source]) -> Starts:
+    """Copy what a job takes off each of its entries, to a file if that is much.
+
+    A `state_dict()` shares its storage with a model that may go on to be trained in place.
+    """
+    if job.updates == "changes":
+        return ()
+    taken: Mapping[str, Source] = _taken_from(job, model)
+    is_small = job.layout.nbytes <= blobs.IN_MEMORY_BYTES
+    if not (is_small or isinstance(model, Snapshot)):
+        taken = snapshot(taken)
+    starts: dict[str, Source] = {}
+    for name, _, dtype in job.layout.entries:
+        if name not in taken:
+            continue
+        if is_small:
+            starts[name] = _as_start(whole(taken[name]), dtype, job.needs_model)
+        else:
+            starts[name] = _LazyStart(taken[name], dtype, job.needs_model)
+        if job.needs_model and not math.isfinite(extreme(starts[name])):
+            raise ArgumentError(
+                f"the round's model has a NaN or an infinity in {name!r}, as {dtype}, so no "
+                "update has a change there; mend the model, or leave that out of the template"
+            )
+    return tuple(starts.get(entry.name) for entry in job.layout.entries)
+
+
+def _taken_from(job: Job, model: Mapping[str, Source]) -> dict[str, Source]:
+    taken = {}
+    for entry in job.layout.entries:
+        name, shape, dtype = entry
+        start = readable(name, model[name]) if name in model else None
+        if start is None or start.shape != shape or not torch.can_cast(start.dtype, dtype):
+            if job.needs_model:
+                raise ArgumentError(
+                    f"the round's model has no {name!r} of shape {list(shape)} and dtype {dtype} "
+                    "to take off the updates; pass the whole state_dict that the clients start from"
+                )
+        elif entry.has_fractions or job.works_on_shares:  # a mean of integers is exact as it is
+            taken[name] = start
+    return taken
+
+
+class _LazyStart(LazyTensor):
+    def __init__(self, tensor: Source, dtype: torch.dtype, is_finite: bool) -> None:
+        super().__init__(tuple(tensor.shape), dtype)
+        self._tensor = tensor
+        self._is_finite = is_finite
+
+    @override
+    def read(self, start: int, stop: int) -> Tensor:
+        return _as_start(elements_of(self._tensor, start, stop), self.dtype, self._is_finite)
+
+
+def _as_start(values: Tensor, dtype: torch.dtype, is_finite: bool) -> Tensor:
+    """An infinity, as in a fresh observer, would spoil any update. So it counts as 0."""
+    start = values.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if not is_finite:
+        numbers = real_view(start)
+        if numbers.itemsize > 1:
+            numbers.nan_to_num_(0, 0, 0)
+        else:
+            numbers.copy_(numbers.float().nan_to_num_(0, 0, 0))
+    return start

@@ -1,0 +1,150 @@
+"""The root's way from a sealed sum to a result's file.
+
+For a mean it fetches the shares a window of sections at a time, and decodes one window while the
+next arrives. The windows' files and a checkpoint let it go on after a restart. Nobody sees the file
+before the whole sum has passed its check.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from falkor_torch import ops
+from falkor_torch.aggregation import Cohort, MaskedSum, MeanDecoder, reconstruct
+from falkor_torch.aggregation.needs import WINDOW_SECTIONS
+from falkor_torch.aggregation.starts import starts_of
+from falkor_torch.encoding import Layout, Section
+from falkor_torch.encoding.encoder import Starts
+from falkor_torch.errors import IntegrityError
+from falkor_torch.network.transfers import Progress
+from falkor_torch.services.funnel.draft import DraftMean
+from falkor_torch.services.funnel.running import RunningFunnel
+from falkor_torch.services.funnel.servers import NoteFault, Servers
+from falkor_torch.services.tensor_files import ModelHead, ResultHead, TensorFile, digest_of
+from falkor_torch.storage import files
+from falkor_torch.storage.blobs import FileBlob
+from falkor_torch.wire import WORD_BYTES
+
+
+async def write_result(funnel: RunningFunnel, servers: Servers, note_fault: NoteFault) -> bytes:
+    """Put the sealed round's result in the store's draft, on the disk, and return its hash."""
+    funnel.check_intact()
+    cohort = await asyncio.to_thread(funnel.state.cohort)
+    work = _Unmasking(funnel, cohort, servers, note_fault)
+    draft = await (work.write_step() if funnel.job.works_on_shares else work.write_mean())
+    digest, _ = await asyncio.gather(
+        asyncio.to_thread(digest_of, draft), asyncio.to_thread(draft.sync)
+    )
+    funnel.files.vouch(draft, digest)
+    return digest
+
+
+class _Unmasking:
+    def __init__(
+        self,
+        funnel: RunningFunnel,
+        cohort: Cohort,
+        servers: Servers,
+        note_fault: NoteFault,
+    ) -> None:
+        self._funnel, self._job, self._cohort = funnel, funnel.job, cohort
+        self._servers, self._note_fault = servers, note_fault
+        self._plan, self._sum = funnel.state.plan, funnel.store.sum()
+        self._folder = funnel.store.unmasking
+
+    async def write_step(self) -> FileBlob:
+        job, cohort = self._job, self._cohort
+        await asyncio.to_thread(self._sum.check)  # a server commits to the words that it is sent
+        shares = await self._servers.outputs(cohort, self._sum, self._note_fault)
+
+        def write() -> FileBlob:
+            no_words = ops.zero_words(1, "cpu").expand(job.words)  # a step is opened without them
+            step = reconstruct(job, MaskedSum(cohort, no_words), shares).step
+            files.discard([self._funnel.store.draft_result])
+            file = FileBlob.open(self._funnel.store.draft_result, writable=True)
+            head = ResultHead(Layout.of(step), self._plan.number, len(cohort), weight=0)
+            TensorFile.create(head, file).fill(step)
+            return file
+
+        return await asyncio.to_thread(write)
+
+    async def write_mean(self) -> FileBlob:
+        starts = await self._starts()
+        if any(self._folder.iterdir()):
+            with contextlib.suppress(IntegrityError):  # a power cut may have spoilt those files
+                return await self._decode(starts)
+            files.discard(self._folder.iterdir())
+        try:
+            return await self._decode(starts)
+        except IntegrityError:
+            await asyncio.to_thread(self._sum.check)  # which names the cause, if that lies here
+            raise
+
+    async def _starts(self) -> Starts:
+        job, plan = self._job, self._plan
+        if job.updates == "changes":
+            return ()
+        file = await self._funnel.open_model(plan.number)
+        return await asyncio.to_thread(
+            lambda: starts_of(job, TensorFile.open(ModelHead, file).snapshot)
+        )
+
+    async def _decode(self, starts: Starts) -> FileBlob:
+        codec = self._job.codec
+        decoder = MeanDecoder(self._job, len(self._cohort), starts)
+        # The weight comes first, as the draft's head has it. A single window has it at its end.
+        first = [codec.counts] if len(codec.sections) > WINDOW_SECTIONS else codec.sections
+        shares = await self._fetch(first)
+        decoder.count(await asyncio.to_thread(self._parts, codec.counts, first, shares))
+        head = ResultHead(self._layout(), self._plan.number, len(self._cohort), decoder.weight)
+        draft = await asyncio.to_thread(DraftMean, self._funnel.store, head, self._cohort, decoder)
+        windows = [
+            codec.sections[index : index + WINDOW_SECTIONS]
+            for index in range(draft.sections, len(codec.sections), WINDOW_SECTIONS)
+        ]
+        progress = Progress(f"unmasking round {self._plan.number}")
+
+        def decode(window: Sequence[Section], shares: list[FileBlob]) -> None:
+            for section in window:
+                draft.add(self._parts(section, window, shares))
+            if window is not windows[-1]:
+                draft.checkpoint()
+                files.discard(self._share_files(window))
+            progress.note(window[-1].stop * WORD_BYTES, codec.whole.stop * WORD_BYTES)
+
+        if first != windows[0]:
+            shares = await self._fetch(windows[0])
+        for window, following in zip(windows, [*windows[1:], None], strict=True):
+            decoding = asyncio.create_task(asyncio.to_thread(decode, window, shares))
+            try:
+                shares = await self._fetch(following) if following else []
+            finally:
+                await asyncio.shield(decoding)  # no thread may write on after this has ended
+        return draft.file
+
+    def _layout(self) -> Layout:
+        """A job from safetensors files knows no modules' versions, and takes the model's."""
+        layout = self._job.layout
+        if layout.metadata == "{}" != self._plan.metadata:
+            return dataclasses.replace(layout, metadata=self._plan.metadata)
+        return layout
+
+    async def _fetch(self, window: Sequence[Section]) -> list[FileBlob]:
+        blobs = [FileBlob.open(path, writable=True) for path in self._share_files(window)]
+        span = Section(window[0].start, window[-1].stop)
+        await self._servers.shares(self._cohort, span, blobs, self._note_fault)
+        return blobs
+
+    def _parts(
+        self, section: Section, window: Sequence[Section], shares: list[FileBlob]
+    ) -> list[Tensor]:
+        start, stop = (word - window[0].start for word in section)
+        return [self._sum.read(section), *(share.words(start, stop) for share in shares)]
+
+    def _share_files(self, window: Sequence[Section]) -> list[Path]:
+        name = f"{self._plan.number}-{window[0].start}-{window[-1].stop}"
+        return [self._folder / f"share-{index}-{name}" for index in range(len(self._job.servers))]

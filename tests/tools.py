@@ -12,6 +12,9 @@ from pathlib import Path
 
 import pytest
 
+import falkor_torch as ft
+from falkor_torch import _native
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -24,6 +27,13 @@ def require(program, path=None):
     return shutil.which(program, path=path) or unavailable(f"{program} is not installed")
 
 
+def require_cuda_home():
+    try:
+        return _native.find_cuda_home()
+    except ft.BuildError as error:
+        unavailable(str(error))
+
+
 def run(*command, check=True, cwd=ROOT, **environment):
     done = subprocess.run(
         command, capture_output=True, text=True, cwd=cwd, env={**os.environ, **environment}
@@ -34,6 +44,12 @@ def run(*command, check=True, cwd=ROOT, **environment):
 
 def python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def cuobjdump(*arguments):
+    folders = [str(bin_) for root in sys.path for bin_ in Path(root).glob("nvidia/cu*/bin")]
+    path = os.pathsep.join([*folders, os.environ["PATH"]])
+    return run(require("cuobjdump", path), *arguments, PATH=path).stdout
 
 
 def figures(*arguments, **environment):

@@ -1,36 +1,23 @@
 """What can be learnt from the real CUDA library without a GPU."""
 
-import os
 import re
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
-import falkor_torch as ft
 from falkor_torch import _native
 from falkor_torch._native.build import EVERY_GPU, build
-from tests.tools import python, require, run, unavailable
+from tests.tools import cuobjdump, python, require_cuda_home
 
 pytestmark = pytest.mark.xdist_group("nvcc")
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    try:
-        _native.find_cuda_home()
-    except ft.BuildError as error:
-        unavailable(str(error))
+    require_cuda_home()
     path = tmp_path_factory.mktemp("cuda") / "library.so"
     build(_native.CUDA, path, EVERY_GPU)
     return path
-
-
-def cuobjdump(*arguments):
-    folders = [str(bin_) for root in sys.path for bin_ in Path(root).glob("nvidia/cu*/bin")]
-    path = os.pathsep.join([*folders, os.environ["PATH"]])
-    return run(require("cuobjdump", path), *arguments, PATH=path).stdout
 
 
 def test_it_has_code_for_every_generation(library):

@@ -16,8 +16,7 @@ from falkor_torch._native.recipe import SOURCE_ROOT
 from tests import oracle
 from tests.inputs import carrying_streams, random_streams, tensors
 from tests.native.driver import SHIM, WARNINGS
-from tests.native.test_cuda_build import cuobjdump
-from tests.tools import require, run, unavailable
+from tests.tools import cuobjdump, require, run, unavailable
 
 pytestmark = pytest.mark.xdist_group("gpu_baselines")
 

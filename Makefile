@@ -3,15 +3,23 @@ PYTHON38 ?= python3.8
 VENV := .venv
 BIN := $(VENV)/bin
 NATIVE_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+PYTEST_OPTIONS := --numprocesses=auto --maxprocesses=4 --dist=loadgroup --timeout=600
 
-.PHONY: demo test bench torchcsprng lint format gpu-check
+.PHONY: demo test test-cpu test-gpu bench torchcsprng lint format gpu-check
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
 	$(BIN)/falkor demo
 
 test: $(VENV)/extra-test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup --timeout=600
+	@$(MAKE) --no-print-directory --keep-going --jobs=1 test-cpu test-gpu
+
+test-cpu: $(VENV)/extra-test
+	$(BIN)/python -m pytest $(PYTEST_OPTIONS) --ignore=tests/gpu
+
+GPU_RUNNER = $(shell $(BIN)/python -c "import torch; print('pytest' if torch.cuda.is_available() else 'tests.emulator')")
+test-gpu: $(VENV)/extra-test
+	$(BIN)/python -m $(GPU_RUNNER) $(PYTEST_OPTIONS) tests/gpu
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks

@@ -5,6 +5,7 @@ import torch
 
 import falkor_torch as ft
 from falkor_torch import ops
+from tests.emulator import EMULATED
 from tests.inputs import FLOATS, INTEGERS, RANDOM_OPS, raw_bytes
 
 KEY, IV = bytes(range(32)), b"\xff" * 15 + b"\x00"
@@ -45,6 +46,7 @@ def test_one_generator_serves_both_devices_and_any_strides():
         assert torch.equal(out.cpu(), torch.randn(15, 70, generator=cpu_only))
 
 
+@pytest.mark.skipif(EMULATED, reason="over 2^28 AES blocks take minutes on the emulator")
 def test_more_than_four_gigabytes():
     n = 2**29 + 1001
     if torch.cuda.mem_get_info()[0] < 10 * n:

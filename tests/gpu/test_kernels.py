@@ -7,10 +7,13 @@ import falkor_torch as ft
 from falkor_torch import ops
 from falkor_torch.encoding import Layout
 from tests import inputs
+from tests.emulator import EMULATED
 from tests.inputs import carrying_streams, random_rows, random_streams, tensors
 
 SHAPES = [(0, 9), (3, 0), (1, 1), (33, 7), (100_000, 10), (5000, 499), (5000, 512), (300, 1024)]
-SHAPES += [(1000, 2048), (1000, 10_302), (2000, 186_657), (3, 30_000_001), (1, 600_000)]
+SHAPES += [(1000, 2048), (1000, 10_302), (1, 600_000)]
+# The emulated card has few processors, so far less work fills it.
+SHAPES += [(20, 186_657), (3, 1_000_001)] if EMULATED else [(2000, 186_657), (3, 30_000_001)]
 
 
 def on_gpu(values, device="cuda"):
@@ -33,6 +36,7 @@ def test_carry_out_of_every_counter_byte(rng, n):
     assert torch.equal(ft.mask_sum(*on_gpu(streams), n).cpu(), ft.mask_sum(*streams, n))
 
 
+@pytest.mark.skipif(EMULATED, reason="over 2^28 AES blocks take minutes on the emulator")
 def test_more_than_four_gigabytes(rng):
     n, streams = 2**29 + 1001, tensors(random_streams(rng, 2))
     if torch.cuda.mem_get_info()[0] < 9 * n:

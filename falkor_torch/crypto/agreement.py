@@ -1,20 +1,15 @@
-"""Short-lived X25519 keys, and AES-GCM under the keys that two parties agree on."""
+"""Short-lived X25519 keys, and the keys that two parties agree on."""
 
 import secrets
 from typing import Self
 
-from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from falkor_torch.errors import ProtocolError
-from falkor_torch.wire import Buffer
 
 KEY_BYTES = 32  # of a private, a public and an agreed key alike
-_NONCE_BYTES = 12
-SEAL_BYTES = _NONCE_BYTES + 16  # what `encrypt` adds
 
 
 def derive(secret: bytes, purpose: bytes) -> bytes:
@@ -42,17 +37,3 @@ class KeyPair:
         except ValueError:
             raise ProtocolError("a peer's public key is invalid") from None
         return derive(secret, purpose + b"".join(sorted((self.public, public))))
-
-
-def encrypt(key: bytes, message: Buffer, context: bytes) -> bytes:
-    """Encrypt a message so that it opens only with the same key and context."""
-    nonce = secrets.token_bytes(_NONCE_BYTES)
-    return nonce + AESGCM(key).encrypt(nonce, message, context)
-
-
-def decrypt(key: bytes, sealed: Buffer, context: bytes) -> bytes:
-    """Open what `encrypt` closed."""
-    try:
-        return AESGCM(key).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], context)
-    except (InvalidTag, ValueError):
-        raise ProtocolError("a sealed message is forged, damaged or out of place") from None

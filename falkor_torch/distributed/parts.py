@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from falkor_torch import ops
-from falkor_torch.crypto import in_place
+from falkor_torch import ops, wire
+from falkor_torch.crypto import sealing
 from falkor_torch.errors import ProtocolError, checked_integer
 
 _MAX_WORDS = 2**32  # GCM seals up to 64 GB
@@ -77,22 +77,24 @@ def subkey(key: bytes, purpose: bytes) -> bytes:
 
 def room_to_seal(size: int) -> Tensor:
     """Return a buffer for `size` bytes and their seal."""
-    return torch.empty(size + in_place.SEAL_BYTES, dtype=torch.uint8, device="cpu")
+    return torch.empty(size + sealing.SEAL_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def sealed(tensor: Tensor, key: bytes) -> Tensor:
     """Return a sealed copy."""
     buffer = room_to_seal(tensor.nbytes)
-    buffer[: tensor.nbytes].view(tensor.dtype).copy_(tensor.flatten())
-    in_place.seal(key, buffer.numpy().data)
+    sealing.seal_into(key, wire.bytes_of(tensor), b"", wire.bytes_of(buffer))
     return buffer
 
 
 def opened(buffer: Tensor, key: bytes) -> Tensor:
-    """Unseal in place, and return the bytes."""
-    if not in_place.unseal(key, buffer.numpy().data):
+    """Return the bytes that were sealed."""
+    plain = buffer.new_empty(len(buffer) - sealing.SEAL_BYTES)
+    try:
+        sealing.unseal_into(key, wire.bytes_of(buffer), b"", wire.bytes_of(plain))
+    except ProtocolError:
         raise ProtocolError(
             "a message between the ranks was damaged, or they have different secrets; "
             "give every rank the same one"
-        )
-    return buffer[: -in_place.SEAL_BYTES]
+        ) from None
+    return plain

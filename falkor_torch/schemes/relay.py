@@ -11,8 +11,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from falkor_torch import crypto, labels
-from falkor_torch.crypto import agreement
-from falkor_torch.crypto.agreement import KEY_BYTES, SEAL_BYTES, KeyPair
+from falkor_torch.crypto import agreement, sealing
+from falkor_torch.crypto.agreement import KEY_BYTES, KeyPair
 from falkor_torch.errors import ArgumentError, ProtocolError
 from falkor_torch.parties import Expect, PartyId, Program, Send
 from falkor_torch.schemes.bodies import check_size, pack_table, table_bytes, unpack_table
@@ -44,7 +44,7 @@ class Channels:
         """Seal a body for each of some peers, bound to the phase, the step and both ends."""
         label = me.label(step)
         return {
-            peer: agreement.encrypt(self.keys[peer], body, label + _ROUTE.pack(me.id, peer))
+            peer: sealing.seal(self.keys[peer], body, label + _ROUTE.pack(me.id, peer))
             for peer, body in bodies.items()
         }
 
@@ -56,7 +56,7 @@ class Channels:
             raise ProtocolError(f"the server passed on a stranger's parcel at the step {step!r}")
         label = me.label(step)
         return {
-            peer: agreement.decrypt(self.keys[peer], parcel, label + _ROUTE.pack(peer, me.id))
+            peer: sealing.unseal(self.keys[peer], parcel, label + _ROUTE.pack(peer, me.id))
             for peer, parcel in parcels.items()
         }
 
@@ -240,4 +240,4 @@ def check_relay_size(parcels: int, body_bytes: int) -> None:
 
 def parcels_bytes(count: int, body_bytes: int) -> int:
     """Return the size of a table of sealed bodies."""
-    return table_bytes(count, body_bytes + SEAL_BYTES)
+    return table_bytes(count, body_bytes + sealing.SEAL_BYTES)

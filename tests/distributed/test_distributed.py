@@ -6,7 +6,6 @@ import pytest
 
 import falkor_torch as ft
 from falkor_torch import distributed
-from falkor_torch.crypto import in_place
 from tests import oracle
 from tests.inputs import random_streams, tensors
 from tests.tools import ROOT, python
@@ -46,18 +45,6 @@ def test_without_torchrun_one_process_works_alone(rng):
 def test_a_weak_secret_is_refused(secret):
     with pytest.raises(ft.ArgumentError, match="secret must"), distributed.workers(secret=secret):
         pass
-
-
-def test_any_change_to_a_sealed_buffer_is_found(rng):
-    key, plain = rng.bytes(32), rng.bytes(37)
-    sealed = bytearray(plain + bytes(in_place.SEAL_BYTES))
-    in_place.seal(key, memoryview(sealed))
-    for index in range(len(sealed)):
-        damaged = sealed.copy()
-        damaged[index] ^= 1
-        assert not in_place.unseal(key, memoryview(damaged))
-    assert in_place.unseal(key, memoryview(sealed))
-    assert sealed.startswith(plain)
 
 
 def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from typing_extensions import override
 
-from falkor_torch.crypto import agreement
+from falkor_torch.crypto import sealing
 from falkor_torch.errors import ProtocolError
 from falkor_torch.lattice import Ring, samplers
 from falkor_torch.lattice.parameters import DEVIATION, ERROR_BOUND, secure_ring
@@ -109,13 +109,13 @@ class MultiKeyV1(MultiKey):
             rounded = yield from form.hear(me, INPUT)
 
             key = me.state.shared(me, f"shares of {piece.name}")
-            parcel = agreement.encrypt(key, form.write(own), str(me.id).encode())
+            parcel = sealing.seal(key, form.write(own), str(me.id).encode())
             table = yield from me.ask(SHARES, parcel, table_bytes(me.setting.clients, len(parcel)))
             parcels = unpack_table(table, me.setting.clients)
             if len(parcels) != me.setting.clients:
                 raise ProtocolError("the server did not pass on every client's share")
             for peer in parcels.keys() - {me.id}:
-                form.add_(own, agreement.decrypt(key, parcels[peer], str(peer).encode()))
+                form.add_(own, sealing.unseal(key, parcels[peer], str(peer).encode()))
             piece.deliver(self._decrypt(rounded, own))
 
     @override
@@ -124,7 +124,7 @@ class MultiKeyV1(MultiKey):
         for size in self.frame_sizes:
             form = Numbers(size, self.share_bits)
             yield form.announce(me, INPUT, (yield from self._gather_inputs(me, size)))
-            parcels = yield Expect(SHARES, everyone, form.bytes + agreement.SEAL_BYTES)
+            parcels = yield Expect(SHARES, everyone, form.bytes + sealing.SEAL_BYTES)
             yield Send(SHARES, dict.fromkeys(everyone, pack_table(parcels)))
         return None
 

@@ -1,100 +1,74 @@
-"""Each rank's part of a sum, and how it is sealed for the links."""
+"""A sum is done one piece at a time, and each rank computes a part of every piece."""
 
-import hmac
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from falkor_torch import ops, wire
-from falkor_torch.crypto import sealing
-from falkor_torch.errors import ProtocolError, checked_integer
+from falkor_torch.distributed.links import subkey, unseal_into
 
-_MAX_WORDS = 2**32  # GCM seals up to 64 GB
+PIECE_WORDS = 2**22  # the most for all ranks together, so that more ranks need no more scratch
+_LONGEST_RANGE = 2**19  # words; longer ones are no faster, and leave holes in the heap
 _SHORTEST_RANGE = 4096  # words; below this, key schedules would be much of each rank's work
 
 
 @dataclass(frozen=True)
-class Split:
-    """Who computes what: a range of a long sum, or some of the streams of a short one."""
+class Piece:
+    """Some words of a sum. A rank takes a range of a long piece, or some streams of a short one."""
 
-    streams: int
-    n: int
+    start: int
+    size: int
     ranks: int
 
-    def words(self, rank: int) -> slice:
-        """Return the words that a rank adds to."""
-        return self._portion(self.n, rank) if self._by_range else slice(0, self.n)
+    @property
+    def part_words(self) -> int:
+        """Every rank's part has this one size, as collectives require."""
+        return -(-self.size // self.ranks) if self._by_range else self.size
 
-    def sealed_part(self, rank: int, keys: Tensor, ivs: Tensor, key: bytes) -> Tensor:
-        """Every rank's part has one size, as collectives require."""
-        rows = slice(None) if self._by_range else self._portion(self.streams, rank)
-        start, size = self.words(rank).start, self.words(0).stop
-        part = ops.mask_sum(keys[rows], ivs[rows], size, offset=start)
-        return sealed(part, subkey(key, rank.to_bytes(8)))
+    @property
+    def part_bytes(self) -> int:
+        """The size of a part before it is sealed."""
+        return self.part_words * wire.WORD_BYTES
 
-    def join(self, parts: list[Tensor], key: bytes) -> Tensor:
-        """Open every rank's part, and add them up."""
-        total = ops.zero_words(self.n, "cpu")
-        for rank, part in enumerate(parts):
-            place = total[self.words(rank)]
-            place += opened(part, subkey(key, rank.to_bytes(8))).view(torch.int64)[: len(place)]
-        return total
+    def part(self, rank: int, keys: Tensor, ivs: Tensor) -> Tensor:
+        """Compute a rank's part, on the device of the keys."""
+        if not self._by_range:
+            keys, ivs = (rows.tensor_split(self.ranks)[rank] for rows in (keys, ivs))
+        return ops.mask_sum(keys, ivs, self.part_words, offset=self._first_word(rank))
+
+    def key(self, rank: int, sum_key: bytes) -> bytes:
+        """Return the key that seals a rank's part, which then opens in no other place."""
+        return subkey(sum_key, b"part", self.start, self.size, self.ranks, rank)
+
+    def add(self, total: Tensor, rank: int, part: Tensor) -> None:
+        """Add a rank's part to its place in the whole sum."""
+        place = total[self._first_word(rank) : self.start + self.size][: self.part_words]
+        place += part[: len(place)].to(total.device)
+
+    def add_sealed(self, total: Tensor, rank: int, sealed: Tensor, sum_key: bytes) -> None:
+        """Open a rank's part, and add it."""
+        part = torch.empty(self.part_words, dtype=torch.int64, device="cpu")
+        unseal_into(part, sealed, self.key(rank, sum_key))
+        self.add(total, rank, part)
 
     @property
     def _by_range(self) -> bool:
-        return self.n >= _SHORTEST_RANGE * self.ranks
+        return self.size >= _SHORTEST_RANGE * self.ranks
 
-    def _portion(self, count: int, rank: int) -> slice:
-        size = -(-count // self.ranks)
-        return slice(rank * size, (rank + 1) * size)
-
-
-def checked_request(keys: Tensor, ivs: Tensor, n: int) -> int:
-    """Return `n`, if the ranks can compute this sum."""
-    ops.mask_sum(keys, ivs, 0)  # the kernel's own checks, before any rank is kept waiting
-    return checked_integer("n", n, 0, _MAX_WORDS)
+    def _first_word(self, rank: int) -> int:
+        return self.start + (rank * self.part_words if self._by_range else 0)
 
 
-@contextmanager
-def reporting_loss() -> Iterator[None]:
-    """Turn torch.distributed's errors into ours."""
-    try:
-        yield
-    except RuntimeError as error:
-        raise ProtocolError(
-            "a rank of the mask sum has died or cannot be reached; see its log, and restart "
-            f"every rank. torch.distributed says: {error}"
-        ) from error
+def pieces(n: int, ranks: int) -> Iterator[Piece]:
+    """Cut a sum up. Even one of no words has a piece, so that every rank must answer."""
+    size = max(min(PIECE_WORDS, _LONGEST_RANGE * ranks), _SHORTEST_RANGE * ranks)
+    for start in range(0, max(n, 1), size):
+        yield Piece(start, min(size, n - start), ranks)
 
 
-def subkey(key: bytes, purpose: bytes) -> bytes:
-    """Derive a key for one purpose."""
-    return hmac.digest(key, purpose, "sha256")
-
-
-def room_to_seal(size: int) -> Tensor:
-    """Return a buffer for `size` bytes and their seal."""
-    return torch.empty(size + sealing.SEAL_BYTES, dtype=torch.uint8, device="cpu")
-
-
-def sealed(tensor: Tensor, key: bytes) -> Tensor:
-    """Return a sealed copy."""
-    buffer = room_to_seal(tensor.nbytes)
-    sealing.seal_into(key, wire.bytes_of(tensor), b"", wire.bytes_of(buffer))
-    return buffer
-
-
-def opened(buffer: Tensor, key: bytes) -> Tensor:
-    """Return the bytes that were sealed."""
-    plain = buffer.new_empty(len(buffer) - sealing.SEAL_BYTES)
-    try:
-        sealing.unseal_into(key, wire.bytes_of(buffer), b"", wire.bytes_of(plain))
-    except ProtocolError:
-        raise ProtocolError(
-            "a message between the ranks was damaged, or they have different secrets; "
-            "give every rank the same one"
-        ) from None
-    return plain
+def zero_total(keys: Tensor, ivs: Tensor, n: int) -> Tensor:
+    """Check a request and allocate its result, before any rank is kept waiting."""
+    ops.mask_sum(keys, ivs, 0)  # for the kernel's own checks
+    return ops.zero_words(n, keys.device)

@@ -1,5 +1,6 @@
 """Ranks that work for rank 0, for as long as a server lives."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -12,16 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from falkor_torch import labels, ops
-from falkor_torch.distributed.parts import (
-    Split,
-    checked_request,
-    opened,
-    reporting_loss,
-    room_to_seal,
-    sealed,
-    subkey,
-)
+from falkor_torch import labels, ops, wire
+from falkor_torch.distributed.links import reporting_loss, room_to_seal, seal, subkey, unseal_into
+from falkor_torch.distributed.parts import Piece, pieces, zero_total
 from falkor_torch.errors import ArgumentError, ProtocolError, check_type, checked_integer
 from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES
 
@@ -29,6 +23,7 @@ MaskSum: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]
 
 _SHORTEST_SECRET = 16
 _HEARTBEAT_SECONDS = 30
+_STREAMS_IN_A_MESSAGE = 2**18
 
 
 @contextmanager
@@ -59,7 +54,7 @@ def workers(
         device = ops.checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
     ops.zero_words(0, device)  # compiles the kernels while no rank is waiting
     if not dist.is_initialized() and "RANK" not in os.environ:
-        yield lambda keys, ivs, n: ops.mask_sum(keys.to(device), ivs.to(device), n).to(keys.device)
+        yield functools.partial(_work_alone, device)
         return
     with _gloo_group(timedelta(seconds=timeout)) as group:
         team = _Team(group, device, subkey(secret, labels.WORKERS))
@@ -73,6 +68,17 @@ def workers(
     yield None
 
 
+def _work_alone(device: torch.device, keys: Tensor, ivs: Tensor, n: int) -> Tensor:
+    check_type("keys", keys, Tensor)
+    if keys.device == device:
+        return ops.mask_sum(keys, ivs, n)
+    total = zero_total(keys, ivs, n)  # which may not fit on the device that computes
+    keys, ivs = keys.to(device), ivs.to(device)
+    for piece in pieces(len(total), 1):
+        piece.add(total, 0, piece.part(0, keys, ivs))
+    return total
+
+
 class _Order(IntEnum):
     WAIT = 0
     SUM = 1
@@ -80,7 +86,7 @@ class _Order(IntEnum):
 
 
 class _Team:
-    """Rank 0 broadcasts an order. For a sum, the keys follow, and the parts come back."""
+    """Rank 0 broadcasts an order. For a sum, the keys follow, and each piece's parts return."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, key: bytes) -> None:
         self._group = group
@@ -89,39 +95,67 @@ class _Team:
 
     def announce(self, order: _Order, streams: int = 0, n: int = 0) -> bytes:
         """Return a key for all that follows from this order, and from no other."""
-        header = sealed(torch.tensor([order, streams, n], device="cpu"), self._key)
-        return subkey(self._key, self._broadcast(header).numpy().tobytes())
+        header = seal(torch.tensor([order, streams, n], device="cpu"), self._key)
+        return self._key_of_order(self._broadcast(header))
 
-    def lead(self, keys: Tensor, ivs: Tensor, n: int) -> Tensor:
-        key, rows = self.announce(_Order.SUM, len(keys), n), torch.cat([keys, ivs], 1)
-        self._broadcast(sealed(rows, key))
-        split = Split(len(keys), n, self._group.size())
-        return split.join(self._gather(split, rows, key), key).to(keys.device)
+    def lead(self, keys: Tensor, ivs: Tensor, total: Tensor) -> None:
+        key, rows = self.announce(_Order.SUM, len(keys), len(total)), torch.cat([keys, ivs], 1)
+        for message, message_key in _messages_of(rows, key):
+            self._broadcast(seal(message, message_key))
+        keys, ivs = self._streams(rows)
+        for piece in pieces(len(total), self._group.size()):
+            piece.add(total, 0, piece.part(0, keys, ivs))
+            self._collect(piece, total, key)
 
     def follow(self) -> None:
+        fields = torch.empty(3, dtype=torch.int64, device="cpu")
         while True:
-            header = self._broadcast(room_to_seal(3 * torch.int64.itemsize))
-            key = subkey(self._key, header.numpy().tobytes())
-            order, streams, n = opened(header, self._key).view(torch.int64).tolist()
+            header = self._broadcast(room_to_seal(fields.nbytes))
+            unseal_into(fields, header, self._key)
+            order, streams, n = fields.tolist()
             if order == _Order.LEAVE:
                 return
             if order == _Order.SUM:
-                sent = self._broadcast(room_to_seal(streams * (KEY_BYTES + IV_BYTES)))
-                rows = opened(sent, key).view(streams, KEY_BYTES + IV_BYTES)
-                self._gather(Split(streams, n, self._group.size()), rows, key)
+                self._contribute(streams, n, self._key_of_order(header))
+
+    def _contribute(self, streams: int, n: int, key: bytes) -> None:
+        rows = torch.empty(streams, KEY_BYTES + IV_BYTES, dtype=torch.uint8, device="cpu")
+        for message, message_key in _messages_of(rows, key):
+            unseal_into(message, self._broadcast(room_to_seal(message.nbytes)), message_key)
+        (keys, ivs), me = self._streams(rows), self._group.rank()
+        for piece in pieces(n, self._group.size()):
+            sealed = seal(piece.part(me, keys, ivs), piece.key(me, key))
+            with reporting_loss():
+                dist.send(sealed, 0, self._group)  # waits for rank 0, so no rank runs ahead
+
+    def _collect(self, piece: Piece, total: Tensor, key: bytes) -> None:
+        """Not by `gather`, which copies every part once more, and rank 0's own too."""
+        parts = {rank: room_to_seal(piece.part_bytes) for rank in range(1, piece.ranks)}
+        with reporting_loss():
+            arrivals = [dist.irecv(part, rank, self._group) for rank, part in parts.items()]
+            for arrival in arrivals:
+                cast(dist.Work, arrival).wait()
+        for rank, part in parts.items():
+            piece.add_sealed(total, rank, part, key)
+
+    def _key_of_order(self, header: Tensor) -> bytes:
+        """The header's random nonce makes it a new key, even for an order that is repeated."""
+        return subkey(self._key, bytes(wire.bytes_of(header)))
+
+    def _streams(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        keys, ivs = rows.to(self._device).split([KEY_BYTES, IV_BYTES], 1)
+        return keys.contiguous(), ivs.contiguous()  # once, and not again for each piece
 
     def _broadcast(self, data: Tensor) -> Tensor:
         with reporting_loss():
             dist.broadcast(data, 0, self._group)
         return data
 
-    def _gather(self, split: Split, rows: Tensor, key: bytes) -> list[Tensor]:
-        keys, ivs = rows.to(self._device).split([KEY_BYTES, IV_BYTES], 1)
-        own = split.sealed_part(self._group.rank(), keys, ivs, key)
-        parts = [torch.empty_like(own) for _ in range(split.ranks) if self._group.rank() == 0]
-        with reporting_loss():
-            dist.gather(own, parts, 0, self._group)
-        return parts
+
+def _messages_of(rows: Tensor, key: bytes) -> Iterator[tuple[Tensor, bytes]]:
+    """Yield views of the clients' keys and IVs, each with the key that seals it."""
+    for number, message in enumerate(rows.split(_STREAMS_IN_A_MESSAGE)):
+        yield message, subkey(key, b"streams", number)
 
 
 class _Leader:
@@ -136,9 +170,10 @@ class _Leader:
         self._heartbeat.start()
 
     def __call__(self, keys: Tensor, ivs: Tensor, n: int) -> Tensor:
-        n = checked_request(keys, ivs, n)
+        total = zero_total(keys, ivs, n)
         with self._turn():
-            return self._team.lead(keys, ivs, n)
+            self._team.lead(keys, ivs, total)
+        return total
 
     def close(self) -> None:
         self._closed.set()

@@ -14,6 +14,7 @@ and `ring.centre` gives what is left as signed integers.
 
 from falkor_torch.lattice.primes import PRIME, primes_below
 from falkor_torch.lattice.ring import Ring
-from falkor_torch.lattice.samplers import SEED_BYTES, gaussian, gaussian_bound, ternary
+from falkor_torch.lattice.samplers import gaussian, gaussian_bound, ternary
+from falkor_torch.ops.seeds import SEED_BYTES
 
 __all__ = ["PRIME", "SEED_BYTES", "Ring", "gaussian", "gaussian_bound", "primes_below", "ternary"]

@@ -15,6 +15,7 @@ from falkor_torch.lattice import samplers
 from falkor_torch.lattice.parameters import DEVIATION, ERROR_BOUND, secure_ring
 from falkor_torch.lattice.primes import PRIME
 from falkor_torch.lattice.ring import Ring
+from falkor_torch.ops.seeds import SEED_BYTES
 
 _STATISTICAL_BITS = 40
 _LEAST_SMUDGING_BITS = 96
@@ -100,4 +101,4 @@ class Bfv:
 
 
 def _fresh_seed() -> bytes:
-    return secrets.token_bytes(samplers.SEED_BYTES)
+    return secrets.token_bytes(SEED_BYTES)

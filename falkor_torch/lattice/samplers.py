@@ -5,16 +5,13 @@ from decimal import Context, Decimal, localcontext
 from functools import cache
 from itertools import accumulate
 
-import torch
 from torch import Tensor
 
-from falkor_torch import ops
 from falkor_torch.errors import ArgumentError, checked_integer
 from falkor_torch.ops import lattice as native
 from falkor_torch.ops.cipher import cpu_tensor
+from falkor_torch.ops.seeds import expand
 
-SEED_BYTES = 32
-_IV_BYTES = 16
 _TAIL_DEVIATIONS = 6
 _WIDEST_DEVIATION = 64  # every draw reads the whole table
 _CERTAINTY = 2**63
@@ -22,8 +19,7 @@ _CERTAINTY = 2**63
 
 def words(seed: bytes, count: int) -> Tensor:
     """Return int64[count], uniform over all 64 bits."""
-    iv = torch.zeros(1, _IV_BYTES, dtype=torch.uint8, device="cpu")
-    return ops.mask_sum(cpu_tensor("seed", seed)[None], iv, count)
+    return expand([seed], count)
 
 
 def ternary(seed: bytes, count: int) -> Tensor:

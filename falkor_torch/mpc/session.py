@@ -17,12 +17,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from falkor_torch import ops, wire
+from falkor_torch import wire
 from falkor_torch.errors import ProtocolError
 from falkor_torch.mpc.shared import Shared
 from falkor_torch.ops import wide
-from falkor_torch.ops.cipher import cpu_tensor
-from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES
+from falkor_torch.ops.seeds import SEED_BYTES, expand
 from falkor_torch.parties import Expect, PartyId, Program, Send
 
 # The dealer stays at most two windows ahead of the last server, which bounds what waits there.
@@ -55,8 +54,7 @@ class _Stream:
     _REFILL_WORDS = 2**13  # most draws are tiny, and would be all overhead
 
     def __init__(self, seed: bytes) -> None:
-        self._key = cpu_tensor("seed", seed).view(1, KEY_BYTES)
-        self._iv = self._key.new_zeros(1, IV_BYTES)
+        self._seed = seed
         self._made = 0
         self._spare = np.empty(0, np.int64)
 
@@ -64,7 +62,7 @@ class _Stream:
         n = math.prod(shape)
         if n > len(self._spare):
             count = max(n + n % 2, self._REFILL_WORDS)
-            self._spare = ops.mask_sum(self._key, self._iv, count, offset=self._made).numpy()
+            self._spare = expand([self._seed], count, offset=self._made).numpy()
             self._made += count
         words, self._spare = self._spare[:n], self._spare[n:]
         return torch.from_numpy(words.reshape(shape))
@@ -131,8 +129,8 @@ class ServerSession(Session):
         """Ask the dealer for a seed."""
         if me == servers - 1:
             yield Send("start", {servers: _WANTED})
-        inbox = yield Expect("seed", [servers], KEY_BYTES)
-        return cls(me, servers, bytes(_checked(inbox[servers], KEY_BYTES, servers)))
+        inbox = yield Expect("seed", [servers], SEED_BYTES)
+        return cls(me, servers, bytes(_checked(inbox[servers], SEED_BYTES, servers)))
 
     @staticmethod
     def dismiss_dealer(me: PartyId, servers: int) -> Program[None]:
@@ -209,7 +207,7 @@ class DealerSession(Session):
         inbox = yield Expect("start", [servers - 1], len(_WANTED))
         if inbox[servers - 1] == _UNWANTED:
             return
-        seeds = [secrets.token_bytes(KEY_BYTES) for _ in range(servers)]
+        seeds = [secrets.token_bytes(SEED_BYTES) for _ in range(servers)]
         yield Send("seed", dict(enumerate(seeds)))
         session = cls(seeds)
         yield from program(session)

@@ -4,13 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 from typing_extensions import override
 
 from falkor_torch import lattice, ops
 from falkor_torch.errors import ProtocolError
-from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES
+from falkor_torch.ops.seeds import expand
 from falkor_torch.schemes.bodies import WORD_BYTES, add_words, check_size, pack_words
 from falkor_torch.schemes.member import Member
 from falkor_torch.schemes.setting import Setting
@@ -79,12 +78,8 @@ class AesMasks(Masks):
         return total.sub_(self._mask(seeds))
 
     def _mask(self, seeds: Seeds) -> Tensor:
-        return self._streams(seeds.added).sub_(self._streams(seeds.subtracted))
-
-    def _streams(self, seeds: list[bytes]) -> Tensor:
-        keys = torch.from_numpy(np.frombuffer(bytearray().join(seeds), np.uint8))
-        ivs = keys.new_zeros(len(seeds), IV_BYTES)
-        return ops.mask_sum(keys.view(len(seeds), KEY_BYTES), ivs, self.setting.length)
+        length = self.setting.length
+        return expand(seeds.added, length).sub_(expand(seeds.subtracted, length))
 
 
 class LweMasks(Masks):

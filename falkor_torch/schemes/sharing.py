@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from falkor_torch.errors import ProtocolError
+from falkor_torch.ops.seeds import SEED_BYTES
 from falkor_torch.parties import PartyId
 from falkor_torch.schemes import field
 from falkor_torch.schemes.bodies import WORD_BYTES, check_size, pack_words
 from falkor_torch.wire import Buffer
 
-SEED_BYTES = 32
 SEED_WORDS = 5
 _BYTES_IN_A_WORD = 7  # that always fit below the prime
 

@@ -21,9 +21,9 @@ from falkor_torch.encoding import Layout
 from falkor_torch.errors import IntegrityError, ProtocolError, checked_integer
 from falkor_torch.parties import Expect, PartyId, Program, Send
 from falkor_torch.schemes import INPUT, Member, Protocol, Round, Setting, Total
-from falkor_torch.schemes.bodies import WORD_BYTES, pack_table, table_bytes, unpack_table
+from falkor_torch.schemes.bodies import pack_table, table_bytes, unpack_table
 from falkor_torch.schemes.relay import Mailroom, check_addressed
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer
 
 _KEY = "values"
 _MOST_BYTES = 2048  # of an enrolment, a server's keys, or a message's head

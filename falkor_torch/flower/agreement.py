@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from falkor_torch import labels
+from falkor_torch import labels, wire
 
 Words: TypeAlias = NDArray[np.int64]  # mod 2^64
 
@@ -32,7 +32,7 @@ def sealed_length(length: int) -> int:
 
 def random_words(length: int) -> Words:
     """Return words that make any sum uniform."""
-    return np.frombuffer(bytearray(secrets.token_bytes(8 * length)), np.int64)
+    return wire.words_of(secrets.token_bytes(wire.WORD_BYTES * length)).numpy()
 
 
 def seal(words: Words, key: bytes) -> Words:
@@ -57,5 +57,5 @@ def open_sum(total: Words) -> Words | None:
 def _pad(key: bytes, coins: Words) -> Words:
     """Multiply by the key's Toeplitz matrix."""
     diagonals = 2 * len(coins) - _SPARE_COLUMNS - 1
-    stream = hashlib.shake_256(labels.FLOWER_AGREEMENT + key).digest(8 * diagonals)
-    return np.convolve(np.frombuffer(stream, np.int64), coins, "valid").astype(np.int64)
+    stream = hashlib.shake_256(labels.FLOWER_AGREEMENT + key).digest(wire.WORD_BYTES * diagonals)
+    return np.convolve(wire.words_of(stream).numpy(), coins, "valid").astype(np.int64)

@@ -9,6 +9,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 
+from falkor_torch import wire
 from falkor_torch.aggregation import Job, Share, Upload
 from falkor_torch.errors import ProtocolError
 
@@ -41,7 +42,7 @@ def content_with(vector: Upload | Share, **fields: bytes | list[bytes]) -> Recor
     records = content(vector=dataclasses.replace(vector, words=words[:0]).to_bytes(), **fields)
     records[_WORDS] = ArrayRecord(
         {
-            str(index): Array("int64", (len(piece),), _WORDS, piece.numpy().tobytes())
+            str(index): Array("int64", (len(piece),), _WORDS, bytes(wire.bytes_of(piece)))
             for index, piece in enumerate(words.split(_PIECE_WORDS))
         }
     )
@@ -90,7 +91,7 @@ def vector(message: Message, kind: type[Vector], room: torch.Tensor | None = Non
     """Return the vector of `content_with`, with its words in `room` if they are just that many."""
     head = kind.from_bytes(field(message, "vector", bytes))
     sent = message.content.array_records.get(_WORDS, ArrayRecord()).values()
-    try:
+    try:  # not by `wire.words_of`, which would copy each piece before it is copied here
         pieces = [np.frombuffer(piece.data, np.int64) for piece in sent]
         out = room.numpy() if room is not None and len(room) == sum(map(len, pieces)) else None
         words = np.concatenate(pieces, out=out)

@@ -166,7 +166,7 @@ class ServerSession(Session):
         if min((share.nbytes for share in shares), default=0) * (servers - 2) >= _SLICED_BYTES:
             return (yield from self._open_by_slices(shares, ring))
         for share in shares:
-            yield Send("open", dict.fromkeys(self._peers, _body(share)))
+            yield Send("open", dict.fromkeys(self._peers, wire.bytes_of(share)))
         opened = []
         for share in shares:
             others = yield from _receive("open", dict.fromkeys(self._peers, share.shape))
@@ -178,12 +178,12 @@ class ServerSession(Session):
         me, peers, element = self._me, self._peers, ring.words((-1,))
         sliced = [list(share.view(element).tensor_split(len(peers) + 1)) for share in shares]
         for slices in sliced:
-            yield Send("slice", {peer: _body(slices[peer]) for peer in peers})
+            yield Send("slice", {peer: wire.bytes_of(slices[peer]) for peer in peers})
         for slices in sliced:
             others = yield from _receive("slice", dict.fromkeys(peers, slices[me].shape))
             slices[me] = ring.add([slices[me], *others])
         for slices in sliced:
-            yield Send("open", dict.fromkeys(peers, _body(slices[me])))
+            yield Send("open", dict.fromkeys(peers, wire.bytes_of(slices[me])))
         opened = []
         for share, slices in zip(shares, sliced, strict=True):
             sums = yield from _receive("open", {peer: slices[peer].shape for peer in peers})
@@ -224,7 +224,7 @@ class DealerSession(Session):
         drawn = [stream.take(ring.words(shape)) for stream in self._streams[:-1]]
         whole = value().view(ring.words(shape))
         correction = ring.add([whole, *drawn], [1] + [-1] * len(drawn))
-        yield Send("deal", {self._last: _body(correction)})
+        yield Send("deal", {self._last: wire.bytes_of(correction)})
         if self._fills_window(correction):
             yield from self._wait_for_the_last_window()
             self._is_ahead = True
@@ -253,18 +253,13 @@ def exchange(step: str, me: PartyId, servers: int, body: bytes) -> Program[list[
     return [bytes(_checked(inbox[server], len(body), server)) for server in range(servers)]
 
 
-def _body(words: Tensor) -> wire.Buffer:
-    return words.numpy().reshape(-1).view(np.uint8).data
-
-
 def _receive(step: str, shapes: Mapping[PartyId, wide.Shape]) -> Program[list[Tensor]]:
-    inbox = yield Expect(step, shapes.keys(), 8 * max(map(math.prod, shapes.values())))
-    tensors = []
-    for sender, shape in shapes.items():
-        words = np.frombuffer(_checked(inbox[sender], 8 * math.prod(shape), sender), np.int64)
-        usable = words.flags.aligned and words.flags.writeable  # or torch would not take it
-        tensors.append(torch.from_numpy((words if usable else words.copy()).reshape(shape)))
-    return tensors
+    sizes = {sender: wire.WORD_BYTES * math.prod(shape) for sender, shape in shapes.items()}
+    inbox = yield Expect(step, shapes.keys(), max(sizes.values()))
+    return [
+        wire.words_of(_checked(inbox[sender], sizes[sender], sender)).view(shape)
+        for sender, shape in shapes.items()
+    ]
 
 
 def _checked(body: wire.Buffer, size: int, sender: PartyId) -> wire.Buffer:

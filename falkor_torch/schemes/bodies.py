@@ -5,31 +5,31 @@ import struct
 from collections.abc import Collection, Mapping
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from falkor_torch.errors import ProtocolError
 from falkor_torch.parties import PartyId
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer, bytes_of, words_of
 
-WORD_BYTES = 8
 ID_BYTES = 4
 
 
 def pack_words(words: Tensor) -> memoryview:
     """Return the bytes of an int64 tensor, with no copy: it must not change afterwards."""
-    return words.contiguous().numpy().reshape(-1).view(np.uint8).data
+    return bytes_of(words)
 
 
 def unpack_words(body: Buffer, count: int) -> Tensor:
     """Return exactly `count` words, as a tensor of their own."""
-    return torch.from_numpy(_view_words(body, count).copy())
+    check_size(body, count * WORD_BYTES)
+    return words_of(body, copy=True)
 
 
 def add_words(total: Tensor, body: Buffer) -> None:
     """Add a body's words to a vector, mod 2^64, with no copy."""
     words = total.numpy()
-    words += _view_words(body, len(words))
+    check_size(body, words.nbytes)
+    words += np.frombuffer(body, np.int64)  # `words_of` would copy a body that is read-only
 
 
 def pack_ids(parties: Collection[PartyId]) -> bytes:
@@ -79,8 +79,3 @@ def check_size(body: Buffer, size: int) -> None:
     """Refuse a body of any other size."""
     if len(body) != size:
         raise ProtocolError(f"a message has {len(body):,} bytes where {size:,} are due")
-
-
-def _view_words(body: Buffer, count: int) -> np.typing.NDArray[np.int64]:
-    check_size(body, count * WORD_BYTES)
-    return np.frombuffer(body, np.int64)

@@ -10,10 +10,10 @@ from typing_extensions import override
 from falkor_torch import lattice, ops
 from falkor_torch.errors import ProtocolError
 from falkor_torch.ops.seeds import expand
-from falkor_torch.schemes.bodies import WORD_BYTES, add_words, check_size, pack_words
+from falkor_torch.schemes.bodies import add_words, check_size, pack_words
 from falkor_torch.schemes.member import Member
 from falkor_torch.schemes.setting import Setting
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from falkor_torch.parties import Expect, PartyId, Program, Send
 from falkor_torch.schemes import views
 from falkor_torch.schemes.bodies import (
     ID_BYTES,
-    WORD_BYTES,
     check_size,
     pack_ids,
     pack_table,
@@ -44,7 +43,7 @@ from falkor_torch.schemes.relay import (
 )
 from falkor_torch.schemes.setting import Setting
 from falkor_torch.schemes.sharing import SEED_WORDS, Sharing, residues_as_seeds, seeds_as_residues
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer
 
 SHARES = "shares"
 UNMASK = "unmask"

@@ -17,7 +17,6 @@ from falkor_torch.lattice import PRIME
 from falkor_torch.parties import Expect, PartyId, Program, Send
 from falkor_torch.schemes import bounds, field, views
 from falkor_torch.schemes.bodies import (
-    WORD_BYTES,
     check_size,
     pack_ids,
     pack_table,
@@ -40,7 +39,7 @@ from falkor_torch.schemes.relay import (
 )
 from falkor_torch.schemes.setting import Setting
 from falkor_torch.schemes.sharing import Sharing, stack
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer
 
 SUMS = "sums"
 

@@ -11,8 +11,8 @@ from falkor_torch.errors import ProtocolError
 from falkor_torch.ops.seeds import SEED_BYTES
 from falkor_torch.parties import PartyId
 from falkor_torch.schemes import field
-from falkor_torch.schemes.bodies import WORD_BYTES, check_size, pack_words
-from falkor_torch.wire import Buffer
+from falkor_torch.schemes.bodies import check_size, pack_words
+from falkor_torch.wire import WORD_BYTES, Buffer, words_of
 
 SEED_WORDS = 5
 _BYTES_IN_A_WORD = 7  # that always fit below the prime
@@ -77,7 +77,7 @@ def stack(shares: Sequence[Buffer], width: int) -> Tensor:
     """Return one or more shares as the rows of a matrix."""
     for share in shares:
         check_size(share, width * WORD_BYTES)
-    return torch.frombuffer(bytearray().join(shares), dtype=torch.int64).view(-1, width)
+    return words_of(bytearray().join(shares)).view(-1, width)
 
 
 def seeds_as_residues(*seeds: bytes) -> Tensor:

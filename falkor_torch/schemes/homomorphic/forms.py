@@ -12,9 +12,9 @@ from falkor_torch.errors import ArgumentError, ProtocolError
 from falkor_torch.lattice import Ring
 from falkor_torch.ops import lattice as native
 from falkor_torch.parties import Expect, Program, Send
-from falkor_torch.schemes.bodies import WORD_BYTES, check_size, pack_words
+from falkor_torch.schemes.bodies import check_size, pack_words
 from falkor_torch.schemes.member import Member
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer
 
 # Bodies are only read here, and copying them would double the server's work.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)

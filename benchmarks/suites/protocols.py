@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.measure import Row, best_times, in_fresh_process, memory_row, time_row
 from falkor_torch.errors import IntegrityError
 from falkor_torch.parties import Expect, Send
-from falkor_torch.schemes import Member, Round
+from falkor_torch.schemes import Member, RoundProgram
 from falkor_torch.schemes.plain import Plain
 from falkor_torch.simulator import Network, simulate
 from falkor_torch.simulator.processes import run_in_processes
@@ -64,12 +64,12 @@ class _PingPong(Plain):
 
     TRIPS = 100
 
-    def client(self, me: Member, values: Tensor) -> Round:
+    def client(self, me: Member, values: Tensor) -> RoundProgram:
         for _ in range(self.TRIPS if me.id == 0 else 0):
             yield from me.ask("ping", b"", 0)
         return (yield from super().client(me, values))
 
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         for _ in range(self.TRIPS):
             yield Send("ping", (yield Expect("ping", [0], 0)))
         return (yield from super().server(me))

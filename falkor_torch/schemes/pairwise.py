@@ -28,7 +28,7 @@ from falkor_torch.schemes.bodies import (
 from falkor_torch.schemes.graphs import CompleteGraph, Graph, Holders, peers_of, sparse_graph
 from falkor_torch.schemes.masks import AesMasks, LweMasks, Masks, Seeds
 from falkor_torch.schemes.member import Member
-from falkor_torch.schemes.protocol import INPUT, Protocol, Round, Total
+from falkor_torch.schemes.protocol import INPUT, Protocol, RoundProgram, Total
 from falkor_torch.schemes.relay import (
     KEYS,
     Advert,
@@ -71,7 +71,7 @@ class Bonawitz(Protocol):
         return self.masks.sum_bound // self.setting.clients
 
     @override
-    def client(self, me: Member, values: Tensor) -> Round:
+    def client(self, me: Member, values: Tensor) -> RoundProgram:
         advert, own_seed = Advert(me, signed=self.setting.active_server, keys=2), me.secret()
         masking_key = advert.pairs[_MASKING_KEY]
         chosen = yield from self.graph.choose(me)
@@ -104,7 +104,7 @@ class Bonawitz(Protocol):
         return None
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         setting, active = self.setting, self.setting.active_server
         adverts = yield from collect_adverts(
             me, Advert.size(signed=active, keys=2), setting.survivors

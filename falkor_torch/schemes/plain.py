@@ -7,7 +7,7 @@ from typing_extensions import override
 from falkor_torch.parties import Expect
 from falkor_torch.schemes.bodies import add_words, pack_words
 from falkor_torch.schemes.member import Member
-from falkor_torch.schemes.protocol import INPUT, Protocol, Round, Total
+from falkor_torch.schemes.protocol import INPUT, Protocol, RoundProgram, Total
 
 
 class Plain(Protocol):
@@ -16,12 +16,12 @@ class Plain(Protocol):
     has_active_form = False
 
     @override
-    def client(self, me: Member, values: Tensor) -> Round:
+    def client(self, me: Member, values: Tensor) -> RoundProgram:
         yield me.tell(INPUT, pack_words(values))
         return None
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         total = torch.zeros(self.setting.length, dtype=torch.int64)
         counted = yield Expect(
             INPUT,

@@ -23,7 +23,7 @@ class Total:
     clients: Collection[PartyId]
 
 
-Round: TypeAlias = Program[Total | None]
+RoundProgram: TypeAlias = Program[Total | None]  # what one party does in one round
 
 
 class Protocol(ABC):
@@ -73,9 +73,9 @@ class Protocol(ABC):
         return None
 
     @abstractmethod
-    def client(self, me: Member, values: Tensor) -> Round:
+    def client(self, me: Member, values: Tensor) -> RoundProgram:
         """Contribute `values`, int64[length], at the step `INPUT`. Leave them unchanged."""
 
     @abstractmethod
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         """Serve one round."""

@@ -25,7 +25,7 @@ from falkor_torch.schemes.bodies import (
 )
 from falkor_torch.schemes.masks import LweMasks
 from falkor_torch.schemes.member import Member
-from falkor_torch.schemes.protocol import INPUT, Protocol, Round, Total
+from falkor_torch.schemes.protocol import INPUT, Protocol, RoundProgram, Total
 from falkor_torch.schemes.relay import (
     KEYS,
     Advert,
@@ -70,7 +70,7 @@ class Shamir(Protocol):
         return PRIME // 2 // self.setting.clients
 
     @override
-    def client(self, me: Member, values: Tensor) -> Round:
+    def client(self, me: Member, values: Tensor) -> RoundProgram:
         groups = self._groups(me)
         peers = set().union(*groups)
         advert = Advert(me, signed=self.setting.active_server)
@@ -87,7 +87,7 @@ class Shamir(Protocol):
         return None
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         setting, groups = self.setting, self._groups(me)
         size = Advert.size(signed=setting.active_server)
         adverts = yield from collect_adverts(me, size, setting.survivors)

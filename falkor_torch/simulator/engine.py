@@ -20,8 +20,8 @@ T = TypeVar("T")
 Interference: TypeAlias = Callable[[Envelope], Iterable[tuple[Envelope, float]]]
 
 
-class Phase(Generic[T]):
-    """An event queue. A party's clock moves on by the CPU time that its program really takes.
+class EventQueue(Generic[T]):
+    """Runs a set-up or a round. A party's clock moves on by the CPU time that its program takes.
 
     Attributes:
         results: What each party that finished returned.

@@ -18,7 +18,7 @@ from falkor_torch.errors import (
     checked_integer,
 )
 from falkor_torch.parties import PartyId, Program, Send
-from falkor_torch.schemes import INPUT, Member, Protocol, Round, Setting, Total
+from falkor_torch.schemes import INPUT, Member, Protocol, RoundProgram, Setting, Total
 from falkor_torch.schemes.setting import DEFAULT_RATE
 from falkor_torch.simulator.registry import PROTOCOLS
 
@@ -82,7 +82,7 @@ class Scenario:
             return self.protocol.set_up_server(me)
         return self._dropping(me.id, self.protocol.set_up_client(me))
 
-    def round(self, me: Member) -> Round:
+    def round(self, me: Member) -> RoundProgram:
         """Return a party's program for a round."""
         if me.id >= me.setting.server:
             return self.protocol.server(me)

@@ -16,7 +16,7 @@ from falkor_torch.errors import ProtocolError, check_type, checked_integer
 from falkor_torch.parties import PartyId, Program
 from falkor_torch.schemes import Member, session_of
 from falkor_torch.schemes.setting import DEFAULT_RATE
-from falkor_torch.simulator.engine import Interference, Phase
+from falkor_torch.simulator.engine import EventQueue, Interference
 from falkor_torch.simulator.links import Links, Network
 from falkor_torch.simulator.report import Cost, Report
 from falkor_torch.simulator.scenario import Choice, Drops, Scenario
@@ -76,12 +76,12 @@ def simulate(
     steps: Counter[str] = Counter()
 
     def run(programs: Mapping[PartyId, Program[T]]) -> tuple[dict[PartyId, T], Cost]:
-        phase = Phase(programs, setting.server, parties, links, interfere)
+        queue = EventQueue(programs, setting.server, parties, links, interfere)
         with _steady_timing():
-            phase.run()
-        aborts.update(phase.aborts)
-        steps.update(phase.steps)
-        return phase.results, phase.cost()
+            queue.run()
+        aborts.update(queue.aborts)
+        steps.update(queue.steps)
+        return queue.results, queue.cost()
 
     states, setup = run({me.id: scenario.set_up(me) for me in members})
     costs = []

@@ -20,7 +20,7 @@ from falkor_torch.schemes.homomorphic.forms import Numbers
 from falkor_torch.schemes.homomorphic.keys import receive_group_key
 from falkor_torch.schemes.homomorphic.scheme import Scheme, Slice
 from falkor_torch.schemes.member import Member
-from falkor_torch.schemes.protocol import INPUT, Round
+from falkor_torch.schemes.protocol import INPUT, RoundProgram
 from falkor_torch.schemes.setting import Setting
 from falkor_torch.wire import Buffer
 
@@ -116,7 +116,7 @@ class Dhsa(Scheme):
                 yield me.tell(INPUT, self._masked(me, ahead, own_seed))
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         if self._seeds_ran_out(me):
             yield from self._serve_seeds(me)
         for size in self.frame_sizes:

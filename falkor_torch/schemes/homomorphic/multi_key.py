@@ -21,7 +21,7 @@ from falkor_torch.schemes.homomorphic.forms import Numbers, Polynomials
 from falkor_torch.schemes.homomorphic.keys import Keys, receive_group_key, relay_group_key
 from falkor_torch.schemes.homomorphic.scheme import MOST_CHECKS, Scheme, Slice
 from falkor_torch.schemes.member import Member
-from falkor_torch.schemes.protocol import INPUT, Round
+from falkor_torch.schemes.protocol import INPUT, RoundProgram
 
 SHARES = "decryption shares"
 KAPPA = 128  # the noise shows in some rounding of a whole run with a chance below 2^-KAPPA
@@ -119,7 +119,7 @@ class MultiKeyV1(MultiKey):
             piece.deliver(self._decrypt(rounded, own))
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         everyone = self.setting.everyone
         for size in self.frame_sizes:
             form = Numbers(size, self.share_bits)
@@ -151,7 +151,7 @@ class MultiKeyV2(MultiKey):
             piece.deliver(form.top_bits_(total, self.sum_bits))
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         for size in self.frame_sizes:
             rounded = yield from self._gather_inputs(me, size)
             shares = yield from Numbers(size, self.share_bits).gather(me, SHARES)

@@ -10,7 +10,7 @@ from falkor_torch.parties import Program
 from falkor_torch.schemes.homomorphic import joint_sum
 from falkor_torch.schemes.homomorphic.scheme import MOST_CHECKS, Scheme, Slice
 from falkor_torch.schemes.member import Member
-from falkor_torch.schemes.protocol import INPUT, Round
+from falkor_torch.schemes.protocol import INPUT, RoundProgram
 
 
 class ThresholdBfv(Scheme):
@@ -45,7 +45,7 @@ class ThresholdBfv(Scheme):
             piece.deliver(plaintexts.centre(residues).flatten())
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         for size in self.frame_sizes:
             yield from joint_sum.serve_sum(me, self.bfv, INPUT, size)
         return None

@@ -30,7 +30,7 @@ _SLICED_BYTES = 2**18  # from here on, the bytes that slices save are worth a ro
 _WANTED, _UNWANTED = b"\1", b"\0"
 
 
-class Ring(Enum):
+class ShareKind(Enum):
     """How shares add up."""
 
     WIDE = "mod 2^128"
@@ -38,11 +38,11 @@ class Ring(Enum):
 
     def words(self, shape: wide.Shape) -> wide.Shape:
         """Return the shape of the int64 tensor that holds a share."""
-        return (*shape, 2) if self is Ring.WIDE else shape
+        return (*shape, 2) if self is ShareKind.WIDE else shape
 
     def add(self, parts: Sequence[Tensor], signs: Sequence[int] | None = None) -> Tensor:
         """Add up shares, or subtract those whose sign is -1."""
-        if self is Ring.BITS:
+        if self is ShareKind.BITS:
             return functools.reduce(torch.bitwise_xor, parts)
         terms = zip(signs or [1] * len(parts), parts, strict=True)
         return wide.sum_terms(terms, parts[0].shape[:-1])
@@ -85,12 +85,12 @@ class Session(ABC):
         self._bytes_in_window = 0
 
     @abstractmethod
-    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
+    def random(self, shape: wide.Shape, kind: ShareKind = ShareKind.WIDE) -> Tensor:
         """Return a share of fresh uniform values. The dealer gets the values."""
 
     @abstractmethod
     def deal(
-        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+        self, shape: wide.Shape, value: Callable[[], Tensor], kind: ShareKind = ShareKind.WIDE
     ) -> Program[Tensor]:
         """Return a share of a value that the dealer computes. The dealer gets the value."""
 
@@ -139,49 +139,49 @@ class ServerSession(Session):
             yield Send("start", {servers: _UNWANTED})
 
     @override
-    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
-        return self._streams[0].take(ring.words(shape))
+    def random(self, shape: wide.Shape, kind: ShareKind = ShareKind.WIDE) -> Tensor:
+        return self._streams[0].take(kind.words(shape))
 
     @override
     def deal(
-        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+        self, shape: wide.Shape, value: Callable[[], Tensor], kind: ShareKind = ShareKind.WIDE
     ) -> Program[Tensor]:
         if self._me != self._last:
-            return self.random(shape, ring)
-        (share,) = yield from _receive("deal", {self._dealer: ring.words(shape)})
+            return self.random(shape, kind)
+        (share,) = yield from _receive("deal", {self._dealer: kind.words(shape)})
         if self._fills_window(share):
             yield Send("more", {self._dealer: b""})
         return share
 
     @override
     def open(self, *values: Shared) -> Program[list[Tensor]]:
-        return (yield from self._open([value.words for value in values], Ring.WIDE))
+        return (yield from self._open([value.words for value in values], ShareKind.WIDE))
 
     @override
     def open_bits(self, planes: Tensor) -> Program[Tensor]:
-        return (yield from self._open([planes], Ring.BITS))[0]
+        return (yield from self._open([planes], ShareKind.BITS))[0]
 
-    def _open(self, shares: list[Tensor], ring: Ring) -> Program[list[Tensor]]:
+    def _open(self, shares: list[Tensor], kind: ShareKind) -> Program[list[Tensor]]:
         servers = len(self._peers) + 1
         if min((share.nbytes for share in shares), default=0) * (servers - 2) >= _SLICED_BYTES:
-            return (yield from self._open_by_slices(shares, ring))
+            return (yield from self._open_by_slices(shares, kind))
         for share in shares:
             yield Send("open", dict.fromkeys(self._peers, wire.bytes_of(share)))
         opened = []
         for share in shares:
             others = yield from _receive("open", dict.fromkeys(self._peers, share.shape))
-            opened.append(ring.add([share, *others]))
+            opened.append(kind.add([share, *others]))
         return opened
 
-    def _open_by_slices(self, shares: list[Tensor], ring: Ring) -> Program[list[Tensor]]:
+    def _open_by_slices(self, shares: list[Tensor], kind: ShareKind) -> Program[list[Tensor]]:
         """Let each server add up one slice: two rounds, but far fewer bytes as servers grow."""
-        me, peers, element = self._me, self._peers, ring.words((-1,))
+        me, peers, element = self._me, self._peers, kind.words((-1,))
         sliced = [list(share.view(element).tensor_split(len(peers) + 1)) for share in shares]
         for slices in sliced:
             yield Send("slice", {peer: wire.bytes_of(slices[peer]) for peer in peers})
         for slices in sliced:
             others = yield from _receive("slice", dict.fromkeys(peers, slices[me].shape))
-            slices[me] = ring.add([slices[me], *others])
+            slices[me] = kind.add([slices[me], *others])
         for slices in sliced:
             yield Send("open", dict.fromkeys(peers, wire.bytes_of(slices[me])))
         opened = []
@@ -214,16 +214,16 @@ class DealerSession(Session):
         yield from session._wait_for_the_last_window()
 
     @override
-    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
-        return ring.add([stream.take(ring.words(shape)) for stream in self._streams])
+    def random(self, shape: wide.Shape, kind: ShareKind = ShareKind.WIDE) -> Tensor:
+        return kind.add([stream.take(kind.words(shape)) for stream in self._streams])
 
     @override
     def deal(
-        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+        self, shape: wide.Shape, value: Callable[[], Tensor], kind: ShareKind = ShareKind.WIDE
     ) -> Program[Tensor]:
-        drawn = [stream.take(ring.words(shape)) for stream in self._streams[:-1]]
-        whole = value().view(ring.words(shape))
-        correction = ring.add([whole, *drawn], [1] + [-1] * len(drawn))
+        drawn = [stream.take(kind.words(shape)) for stream in self._streams[:-1]]
+        whole = value().view(kind.words(shape))
+        correction = kind.add([whole, *drawn], [1] + [-1] * len(drawn))
         yield Send("deal", {self._last: wire.bytes_of(correction)})
         if self._fills_window(correction):
             yield from self._wait_for_the_last_window()

@@ -21,7 +21,7 @@ from falkor_torch.aggregation.step_store import NO_RUN, RUN_BYTES, Attempt
 from falkor_torch.errors import ArgumentError, IntegrityError, ProtocolError, check_type
 from falkor_torch.mpc import Release
 from falkor_torch.mpc.release import OUTPUT, Memory
-from falkor_torch.mpc.session import DealerSession, Ring, ServerSession, Session, exchange
+from falkor_torch.mpc.session import DealerSession, ServerSession, Session, ShareKind, exchange
 from falkor_torch.ops import wide
 from falkor_torch.parties import Program
 
@@ -92,7 +92,7 @@ def open_step(job: Job, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
             raise IntegrityError("a server's output is damaged; ask for the release again")
     if len({tuple(output[-ops.TRAILER_WORDS : -_CHECKSUMS].tolist()) for output in outputs}) > 1:
         raise IntegrityError("the servers' outputs are from different runs; ask them all again")
-    numbers = Ring.WIDE.add([output[: -ops.TRAILER_WORDS].view(-1, 2) for output in outputs])
+    numbers = ShareKind.WIDE.add([output[: -ops.TRAILER_WORDS].view(-1, 2) for output in outputs])
     return release_of(job).decode(job.layout, numbers)
 
 
@@ -134,7 +134,7 @@ def _check_sum(session: Session, words: Tensor, clients: int) -> Program[None]:
     if not session.deals:
         residuals -= words.new_tensor([clients * session.leads, *ops.fold(words[:-_CHECKSUMS])])
     zero = yield from session.deal(residuals.shape, lambda: wide.sum_terms([], residuals.shape))
-    hidden = Ring.WIDE.add([pad(residuals.unsqueeze(-1), (1, 0)), zero])
+    hidden = ShareKind.WIDE.add([pad(residuals.unsqueeze(-1), (1, 0)), zero])
     (opened,) = yield from session.open(session.shared(hidden, 0, 0))
     if opened.any():
         raise IntegrityError(

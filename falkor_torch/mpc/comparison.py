@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from falkor_torch.mpc.arithmetic import check_room, mask, truncate
-from falkor_torch.mpc.session import Ring, Session
+from falkor_torch.mpc.session import Session, ShareKind
 from falkor_torch.mpc.shared import Masked, Shared, constant
 from falkor_torch.ops import wide
 from falkor_torch.parties import Program
@@ -90,7 +90,7 @@ def _planes(
 ) -> Program[tuple[Tensor, Tensor]]:
     """Return bits of what was opened, and shares of the same bits of its mask."""
     shape = (end - first, -(-r[..., 0].numel() // 64))
-    secret = yield from session.deal(shape, lambda: wide.planes(r, first, end), Ring.BITS)
+    secret = yield from session.deal(shape, lambda: wide.planes(r, first, end), ShareKind.BITS)
     return secret if session.deals else wide.planes(opened, first, end), secret
 
 
@@ -110,14 +110,14 @@ def _borrow(session: Session, public: Tensor, secret: Tensor) -> Program[Tensor]
 def _and(session: Session, one: Tensor, each: Tensor) -> Program[Tensor]:
     """And one row of shared bits with each of several."""
     rows = torch.cat([one, each])
-    masks = session.random(rows.shape, Ring.BITS)
+    masks = session.random(rows.shape, ShareKind.BITS)
     opened = yield from session.open_bits(rows.bitwise_xor_(masks))
-    both = yield from session.deal(each.shape, lambda: masks[:1] & masks[1:], Ring.BITS)
+    both = yield from session.deal(each.shape, lambda: masks[:1] & masks[1:], ShareKind.BITS)
     return both ^ (opened[:1] & each) ^ (masks[:1] & opened[1:])
 
 
 def _as_number(session: Session, plane: Tensor, shape: wide.Shape) -> Program[Bit]:
-    coins = session.random(plane.shape, Ring.BITS)
+    coins = session.random(plane.shape, ShareKind.BITS)
     flip = wide.from_plane((yield from session.open_bits(plane ^ coins)), shape)
     coin = yield from session.deal(shape, lambda: wide.from_plane(coins, shape))
     sign = flip if session.deals else wide.sum_terms([(1,), (-2, flip)], shape)

@@ -3,86 +3,81 @@
 import csv
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from falkor_torch.errors import ArgumentError
 
 DEFAULT_COLUMN = "rtt_ms"
-_SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
+# A spreadsheet's row of totals is valid CSV, and would pass for one very slow client.
+_TOTAL_LABELS = {"total", "totals", "grand total", "sum", "average", "mean"}
 
 
 def read_latencies(path: str | os.PathLike[str], column: str = DEFAULT_COLUMN) -> list[float]:
     """Return one-way seconds, for `Network`, from a CSV column of round trips in milliseconds.
 
-    Cells may be parted by commas, semicolons or tabs. Lines above the header are skipped.
+    The file is in UTF-8, with commas between its cells. Its first line names the columns, and each
+    other line is one measurement, or blank.
     """
     try:
-        with Path(path).open(encoding="utf-8-sig") as file:
-            lines = file.readlines()
-        header, delimiter, names = _find_header(lines, column)
-        rows = _rows_below(header, lines, delimiter)
-        latencies = [_round_trip(row, names, column, line) / 2000 for line, row in rows]
+        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
+        return [milliseconds / 2000 for milliseconds in _round_trips(lines, column)]
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ArgumentError(f"{path} is not in UTF-8; save it as 'CSV UTF-8'") from None
-    except (ArgumentError, csv.Error) as error:
+    except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
-    if not latencies:
-        raise ArgumentError(f"{path} has no measurement under its header")
-    return latencies
 
 
-def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(lines, 1):
-        for delimiter in ",;\t":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            names = [_plain(cell) for cell in cells]
-            if names.count(_plain(column)) > 1:
-                raise ArgumentError(f"line {number} has the column {column!r} twice")
-            if _plain(column) in names:
-                return number, delimiter, names
-    raise ArgumentError(f"no header has the column {column!r}; name the one with round trips in ms")
+def _round_trips(lines: list[str], column: str) -> list[float]:
+    header, *rows = (_cells(line, number) for number, line in enumerate(lines, 1))
+    names = [name.casefold() for name in header]
+    if column.casefold() not in names:
+        raise ArgumentError(
+            f"line 1 is {lines[0][:60]!r}, and has no column {column!r}; put the header first, "
+            "with commas between its names, or name the column that has round trips in ms"
+        )
+    if names.count(column.casefold()) > 1:
+        raise ArgumentError(f"line 1 has the column {column!r} twice; rename one")
+    place, round_trips = names.index(column.casefold()), []
+    for number, row in enumerate(rows, 2):
+        if any(row):
+            _check_is_a_measurement(row, len(header), number)
+            round_trips.append(_milliseconds(row[place], column, number))
+    if not round_trips:
+        raise ArgumentError("there is no measurement under the header; add a line for each")
+    return round_trips
 
 
-def _rows_below(header: int, lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row that is not blank, with the number of its first line."""
-    reader = csv.reader(lines[header:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = header + 1
+def _cells(line: str, number: int) -> list[str]:
+    """Each line is parsed alone, so that a stray quote cannot swallow the lines after it."""
     try:
-        for row in reader:
-            if any(delimiter in cell.partition("\n")[2] for cell in row):
-                raise ArgumentError(
-                    f"line {line} has a quoted cell that runs on into what look like further rows; "
-                    "close its quote, or put the cell on one line"
-                )
-            if "".join(row).strip():
-                yield line, row
-            line = header + reader.line_num + 1
+        (cells,) = csv.reader([line], skipinitialspace=True, strict=True)
     except csv.Error as error:
         raise ArgumentError(
-            f"line {line} is not valid CSV ({error}); end a quoted cell with a quote, and double "
-            "any quote inside it"
+            f"line {number} is not valid CSV ({error}); put commas between cells, end a quoted "
+            "cell on the same line, and double any quote inside it"
         ) from None
+    return [cell.strip() for cell in cells]
 
 
-def _round_trip(row: list[str], names: list[str], column: str, line: int) -> float:
-    if len(row) < len(names) or "".join(row[len(names) :]).strip():
-        raise ArgumentError(f"line {line} has {len(row)} cells, and the header has {len(names)}")
-    if _SUMMARIES.intersection(map(_plain, row)):
-        raise ArgumentError(f"line {line} looks like a summary of the others; remove it")
-    cell = row[names.index(_plain(column))]
+def _check_is_a_measurement(row: list[str], columns: int, number: int) -> None:
+    if len(row) != columns:
+        raise ArgumentError(
+            f"line {number} has {len(row)} cells, and the header has {columns}; give it a cell for "
+            "each column, write decimals with a point, and quote any text that has a comma"
+        )
+    if _TOTAL_LABELS.intersection(map(str.casefold, row)):
+        raise ArgumentError(f"line {number} looks like a summary of the others; remove it")
+
+
+def _milliseconds(cell: str, column: str, number: int) -> float:
     try:
         milliseconds = float(cell)
     except ValueError:
         milliseconds = math.nan
     if not 0 <= milliseconds < math.inf:
         raise ArgumentError(
-            f"line {line}: {column} is {cell[:40]!r}; write bare milliseconds, such as 12.5"
+            f"line {number}: {column} is {cell[:40]!r}; write bare milliseconds, such as 12.5"
         )
     return milliseconds
-
-
-def _plain(name: str) -> str:
-    return name.strip().casefold()

@@ -187,9 +187,9 @@ def test_a_mistake_is_named(write, text, message):
     "text",
     [
         "city,rtt_ms\nOslo,20\nLima,300.0\n",
-        '\ufeffPings\r\n\r\nRTT_ms ; city\r\n20;"Oslo; N"\r\n;\r\n 3e2;Lima',
-        'city,rtt_ms\n"Oslo,\n""N""","20"\nLima,300\n',
-        "city\trtt_ms\rOslo\t20\rLima\t300\t\r",
+        '\ufeffRTT_ms , city\r\n\r\n20,"Oslo; N"\r\n,\r\n 3e2,Lima',
+        'city,rtt_ms\n"Oslo, ""N""","20"\nLima,300\n',
+        "rtt_ms\r20\r300\r",
     ],
 )
 def test_a_table_of_round_trips_gives_one_way_seconds(write, text):
@@ -199,16 +199,24 @@ def test_a_table_of_round_trips_gives_one_way_seconds(write, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("ping\n1", "no header has the column 'rtt_ms'"),
+        ("ping\n1", "line 1 is 'ping', and has no column 'rtt_ms'"),
+        ("", "has no column"),
+        ("city;rtt_ms\nOslo;12,5", "line 1 is 'city;rtt_ms'.* commas between"),
+        ("city\trtt_ms\nOslo\t12", "commas between"),
+        ('"city";"rtt_ms"\n"Oslo";12', "line 1 is not valid CSV.* commas between"),
+        ("Pings\nrtt_ms\n1", "line 1 is 'Pings'.* header first"),
+        ("city,rtt_ms\n1", "line 2 has 1 cells"),
+        ("city,rtt_ms\nOslo,", "line 2: rtt_ms is ''"),
+        ("rtt_ms\nnan", "line 2: rtt_ms is 'nan'"),
         ("rtt_ms\n", "no measurement"),
         ("rtt_ms\n1\n12,5", "line 3 has 2 cells"),
-        ("a;rtt_ms\n1;12,5", "line 2: rtt_ms is '12,5'"),
+        ('a,rtt_ms\n1,"12,5"', "line 2: rtt_ms is '12,5'"),
         ("rtt_ms\n-1", "line 2"),
         ("city,rtt_ms\nOslo,1\nTotal,1", "line 3 looks like a summary"),
         ('rtt_ms,note\n1,a\n\n2,"slow\n3,b\n', "line 4 is not valid CSV"),
         ('rtt_ms,note\n1,"slow\n2,a\n3,"fast"', "line 2 is not valid CSV"),
-        ('rtt_ms,note\n1,"slow\n2,a\n3,cable 5"\n4,b', "line 2 has a quoted cell that runs on"),
-        ('rtt_ms\n"1\n2"', "line 2: rtt_ms is"),
+        ('rtt_ms,note\n1,"slow\n2,a\n3,cable 5"\n4,b', "line 2 is not valid CSV"),
+        ('rtt_ms\n"1\n2"', "line 2 is not valid CSV"),
         ("rtt_ms,rtt_ms\n1,2", "twice"),
         ("rtt_ms\n1".encode("utf-16"), "UTF-8"),
     ],
@@ -226,7 +234,7 @@ def test_the_shipped_sweeps_are_valid(path):
 
 def test_the_code_in_the_docs_runs(write):
     page = (ROOT / "docs/simulator.md").read_text()
-    write("rtt_ms\n18\n95\n", "pings.csv")
+    write(*re.findall(r"```csv\n(.*?)```", page, re.DOTALL), "pings.csv")
     names = {"__name__": "docs"}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["report"].seconds > 0

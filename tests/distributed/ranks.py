@@ -115,7 +115,7 @@ def scratch_is_bounded():
 
 
 def beyond_two_to_the_32():
-    """The output is a sparse file, and only the pieces from word 2^32 on are computed."""
+    """The output is a sparse file, and only its last two pieces are computed."""
     streams, n = random_streams(np.random.default_rng(4), 2), 2**32 + 10_001
 
     def sparse_zeros(count, device, real=ops.zero_words):
@@ -125,7 +125,7 @@ def beyond_two_to_the_32():
             return torch.from_numpy(np.memmap(file, np.int64, "w+", shape=count))
 
     def last_pieces(count, ranks):
-        return (piece for piece in parts.pieces(count, ranks) if count < n or piece.start >= 2**32)
+        return list(parts.pieces(count, ranks))[-2:]
 
     with (
         mock.patch.object(ops, "zero_words", sparse_zeros),

@@ -257,7 +257,7 @@ def _receive(step: str, shapes: Mapping[PartyId, wide.Shape]) -> Program[list[Te
     sizes = {sender: wire.WORD_BYTES * math.prod(shape) for sender, shape in shapes.items()}
     inbox = yield Expect(step, shapes.keys(), max(sizes.values()))
     return [
-        wire.words_of(_checked(inbox[sender], sizes[sender], sender)).view(shape)
+        wire.words_of(_checked(inbox[sender], sizes[sender], sender)).view(*shape)
         for sender, shape in shapes.items()
     ]
 

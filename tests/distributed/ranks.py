@@ -230,3 +230,5 @@ if __name__ == "__main__":
         globals()[name]()
         if RANK == 0:
             os.write(1, f"{name}\n".encode())
+    if dist.is_initialized():
+        dist.destroy_process_group()  # or gloo's threads may abort the exit

@@ -17,12 +17,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from falkor_torch import ops, wire
+from falkor_torch import wire
 from falkor_torch.errors import ProtocolError
 from falkor_torch.mpc.shared import Shared
 from falkor_torch.ops import wide
-from falkor_torch.ops.cipher import cpu_tensor
-from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES
+from falkor_torch.ops.seeds import SEED_BYTES, expand
 from falkor_torch.parties import Expect, PartyId, Program, Send
 
 # The dealer stays at most two windows ahead of the last server, which bounds what waits there.
@@ -31,7 +30,7 @@ _SLICED_BYTES = 2**18  # from here on, the bytes that slices save are worth a ro
 _WANTED, _UNWANTED = b"\1", b"\0"
 
 
-class Ring(Enum):
+class ShareKind(Enum):
     """How shares add up."""
 
     WIDE = "mod 2^128"
@@ -39,11 +38,11 @@ class Ring(Enum):
 
     def words(self, shape: wide.Shape) -> wide.Shape:
         """Return the shape of the int64 tensor that holds a share."""
-        return (*shape, 2) if self is Ring.WIDE else shape
+        return (*shape, 2) if self is ShareKind.WIDE else shape
 
     def add(self, parts: Sequence[Tensor], signs: Sequence[int] | None = None) -> Tensor:
         """Add up shares, or subtract those whose sign is -1."""
-        if self is Ring.BITS:
+        if self is ShareKind.BITS:
             return functools.reduce(torch.bitwise_xor, parts)
         terms = zip(signs or [1] * len(parts), parts, strict=True)
         return wide.sum_terms(terms, parts[0].shape[:-1])
@@ -55,8 +54,7 @@ class _Stream:
     _REFILL_WORDS = 2**13  # most draws are tiny, and would be all overhead
 
     def __init__(self, seed: bytes) -> None:
-        self._key = cpu_tensor("seed", seed).view(1, KEY_BYTES)
-        self._iv = self._key.new_zeros(1, IV_BYTES)
+        self._seed = seed
         self._made = 0
         self._spare = np.empty(0, np.int64)
 
@@ -64,7 +62,7 @@ class _Stream:
         n = math.prod(shape)
         if n > len(self._spare):
             count = max(n + n % 2, self._REFILL_WORDS)
-            self._spare = ops.mask_sum(self._key, self._iv, count, offset=self._made).numpy()
+            self._spare = expand([self._seed], count, offset=self._made).numpy()
             self._made += count
         words, self._spare = self._spare[:n], self._spare[n:]
         return torch.from_numpy(words.reshape(shape))
@@ -87,12 +85,12 @@ class Session(ABC):
         self._bytes_in_window = 0
 
     @abstractmethod
-    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
+    def random(self, shape: wide.Shape, kind: ShareKind = ShareKind.WIDE) -> Tensor:
         """Return a share of fresh uniform values. The dealer gets the values."""
 
     @abstractmethod
     def deal(
-        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+        self, shape: wide.Shape, value: Callable[[], Tensor], kind: ShareKind = ShareKind.WIDE
     ) -> Program[Tensor]:
         """Return a share of a value that the dealer computes. The dealer gets the value."""
 
@@ -131,8 +129,8 @@ class ServerSession(Session):
         """Ask the dealer for a seed."""
         if me == servers - 1:
             yield Send("start", {servers: _WANTED})
-        inbox = yield Expect("seed", [servers], KEY_BYTES)
-        return cls(me, servers, bytes(_checked(inbox[servers], KEY_BYTES, servers)))
+        inbox = yield Expect("seed", [servers], SEED_BYTES)
+        return cls(me, servers, bytes(_checked(inbox[servers], SEED_BYTES, servers)))
 
     @staticmethod
     def dismiss_dealer(me: PartyId, servers: int) -> Program[None]:
@@ -141,51 +139,51 @@ class ServerSession(Session):
             yield Send("start", {servers: _UNWANTED})
 
     @override
-    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
-        return self._streams[0].take(ring.words(shape))
+    def random(self, shape: wide.Shape, kind: ShareKind = ShareKind.WIDE) -> Tensor:
+        return self._streams[0].take(kind.words(shape))
 
     @override
     def deal(
-        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+        self, shape: wide.Shape, value: Callable[[], Tensor], kind: ShareKind = ShareKind.WIDE
     ) -> Program[Tensor]:
         if self._me != self._last:
-            return self.random(shape, ring)
-        (share,) = yield from _receive("deal", {self._dealer: ring.words(shape)})
+            return self.random(shape, kind)
+        (share,) = yield from _receive("deal", {self._dealer: kind.words(shape)})
         if self._fills_window(share):
             yield Send("more", {self._dealer: b""})
         return share
 
     @override
     def open(self, *values: Shared) -> Program[list[Tensor]]:
-        return (yield from self._open([value.words for value in values], Ring.WIDE))
+        return (yield from self._open([value.words for value in values], ShareKind.WIDE))
 
     @override
     def open_bits(self, planes: Tensor) -> Program[Tensor]:
-        return (yield from self._open([planes], Ring.BITS))[0]
+        return (yield from self._open([planes], ShareKind.BITS))[0]
 
-    def _open(self, shares: list[Tensor], ring: Ring) -> Program[list[Tensor]]:
+    def _open(self, shares: list[Tensor], kind: ShareKind) -> Program[list[Tensor]]:
         servers = len(self._peers) + 1
         if min((share.nbytes for share in shares), default=0) * (servers - 2) >= _SLICED_BYTES:
-            return (yield from self._open_by_slices(shares, ring))
+            return (yield from self._open_by_slices(shares, kind))
         for share in shares:
-            yield Send("open", dict.fromkeys(self._peers, _body(share)))
+            yield Send("open", dict.fromkeys(self._peers, wire.bytes_of(share)))
         opened = []
         for share in shares:
             others = yield from _receive("open", dict.fromkeys(self._peers, share.shape))
-            opened.append(ring.add([share, *others]))
+            opened.append(kind.add([share, *others]))
         return opened
 
-    def _open_by_slices(self, shares: list[Tensor], ring: Ring) -> Program[list[Tensor]]:
+    def _open_by_slices(self, shares: list[Tensor], kind: ShareKind) -> Program[list[Tensor]]:
         """Let each server add up one slice: two rounds, but far fewer bytes as servers grow."""
-        me, peers, element = self._me, self._peers, ring.words((-1,))
+        me, peers, element = self._me, self._peers, kind.words((-1,))
         sliced = [list(share.view(element).tensor_split(len(peers) + 1)) for share in shares]
         for slices in sliced:
-            yield Send("slice", {peer: _body(slices[peer]) for peer in peers})
+            yield Send("slice", {peer: wire.bytes_of(slices[peer]) for peer in peers})
         for slices in sliced:
             others = yield from _receive("slice", dict.fromkeys(peers, slices[me].shape))
-            slices[me] = ring.add([slices[me], *others])
+            slices[me] = kind.add([slices[me], *others])
         for slices in sliced:
-            yield Send("open", dict.fromkeys(peers, _body(slices[me])))
+            yield Send("open", dict.fromkeys(peers, wire.bytes_of(slices[me])))
         opened = []
         for share, slices in zip(shares, sliced, strict=True):
             sums = yield from _receive("open", {peer: slices[peer].shape for peer in peers})
@@ -209,24 +207,24 @@ class DealerSession(Session):
         inbox = yield Expect("start", [servers - 1], len(_WANTED))
         if inbox[servers - 1] == _UNWANTED:
             return
-        seeds = [secrets.token_bytes(KEY_BYTES) for _ in range(servers)]
+        seeds = [secrets.token_bytes(SEED_BYTES) for _ in range(servers)]
         yield Send("seed", dict(enumerate(seeds)))
         session = cls(seeds)
         yield from program(session)
         yield from session._wait_for_the_last_window()
 
     @override
-    def random(self, shape: wide.Shape, ring: Ring = Ring.WIDE) -> Tensor:
-        return ring.add([stream.take(ring.words(shape)) for stream in self._streams])
+    def random(self, shape: wide.Shape, kind: ShareKind = ShareKind.WIDE) -> Tensor:
+        return kind.add([stream.take(kind.words(shape)) for stream in self._streams])
 
     @override
     def deal(
-        self, shape: wide.Shape, value: Callable[[], Tensor], ring: Ring = Ring.WIDE
+        self, shape: wide.Shape, value: Callable[[], Tensor], kind: ShareKind = ShareKind.WIDE
     ) -> Program[Tensor]:
-        drawn = [stream.take(ring.words(shape)) for stream in self._streams[:-1]]
-        whole = value().view(ring.words(shape))
-        correction = ring.add([whole, *drawn], [1] + [-1] * len(drawn))
-        yield Send("deal", {self._last: _body(correction)})
+        drawn = [stream.take(kind.words(shape)) for stream in self._streams[:-1]]
+        whole = value().view(kind.words(shape))
+        correction = kind.add([whole, *drawn], [1] + [-1] * len(drawn))
+        yield Send("deal", {self._last: wire.bytes_of(correction)})
         if self._fills_window(correction):
             yield from self._wait_for_the_last_window()
             self._is_ahead = True
@@ -255,18 +253,13 @@ def exchange(step: str, me: PartyId, servers: int, body: bytes) -> Program[list[
     return [bytes(_checked(inbox[server], len(body), server)) for server in range(servers)]
 
 
-def _body(words: Tensor) -> wire.Buffer:
-    return words.numpy().reshape(-1).view(np.uint8).data
-
-
 def _receive(step: str, shapes: Mapping[PartyId, wide.Shape]) -> Program[list[Tensor]]:
-    inbox = yield Expect(step, shapes.keys(), 8 * max(map(math.prod, shapes.values())))
-    tensors = []
-    for sender, shape in shapes.items():
-        words = np.frombuffer(_checked(inbox[sender], 8 * math.prod(shape), sender), np.int64)
-        usable = words.flags.aligned and words.flags.writeable  # or torch would not take it
-        tensors.append(torch.from_numpy((words if usable else words.copy()).reshape(shape)))
-    return tensors
+    sizes = {sender: wire.WORD_BYTES * math.prod(shape) for sender, shape in shapes.items()}
+    inbox = yield Expect(step, shapes.keys(), max(sizes.values()))
+    return [
+        wire.words_of(_checked(inbox[sender], sizes[sender], sender)).view(*shape)
+        for sender, shape in shapes.items()
+    ]
 
 
 def _checked(body: wire.Buffer, size: int, sender: PartyId) -> wire.Buffer:

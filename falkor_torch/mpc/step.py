@@ -26,7 +26,7 @@ from falkor_torch.encoding.encoder import Starts
 from falkor_torch.encoding.sections import CHECKSUM_WORDS
 from falkor_torch.errors import IntegrityError, ProtocolError
 from falkor_torch.mpc.inputs import OUTPUT, Inputs, Memory
-from falkor_torch.mpc.session import DealerSession, Ring, ServerSession, Session, exchange
+from falkor_torch.mpc.session import DealerSession, ServerSession, Session, ShareKind, exchange
 from falkor_torch.mpc.step_store import NO_RUN, RUN_BYTES, Attempt
 from falkor_torch.ops import wide
 from falkor_torch.parties import Program, run_together
@@ -124,7 +124,7 @@ class Step(JointOutput):
                 raise IntegrityError("a server's output is damaged; ask for the release again")
         if len({tuple(each[-_ENDING_WORDS:-CHECKSUM_WORDS].tolist()) for each in outputs}) > 1:
             raise IntegrityError("the servers' outputs are from different runs; ask them all again")
-        numbers = Ring.WIDE.add([output[:-_ENDING_WORDS].view(-1, 2) for output in outputs])
+        numbers = ShareKind.WIDE.add([output[:-_ENDING_WORDS].view(-1, 2) for output in outputs])
         return StepResult(self._release.decode(self.job.layout, numbers), len(total.cohort))
 
     def _compute(
@@ -173,7 +173,7 @@ def _check_sum(session: Session, words: Tensor, clients: int) -> Program[None]:
     if not session.deals:
         residuals -= words.new_tensor([clients * session.leads, *ops.fold(words[:-CHECKSUM_WORDS])])
     zero = yield from session.deal(residuals.shape, lambda: wide.sum_terms([], residuals.shape))
-    hidden = Ring.WIDE.add([pad(residuals.unsqueeze(-1), (1, 0)), zero])
+    hidden = ShareKind.WIDE.add([pad(residuals.unsqueeze(-1), (1, 0)), zero])
     (opened,) = yield from session.open(session.shared(hidden, 0, 0))
     if opened.any():
         raise IntegrityError(

@@ -18,7 +18,6 @@ from falkor_torch.parties import Expect, PartyId, Program, Send
 from falkor_torch.schemes import views
 from falkor_torch.schemes.bodies import (
     ID_BYTES,
-    WORD_BYTES,
     check_size,
     pack_ids,
     pack_table,
@@ -29,7 +28,7 @@ from falkor_torch.schemes.bodies import (
 from falkor_torch.schemes.graphs import CompleteGraph, Graph, Holders, peers_of, sparse_graph
 from falkor_torch.schemes.masks import AesMasks, LweMasks, Masks, Seeds
 from falkor_torch.schemes.member import Member
-from falkor_torch.schemes.protocol import INPUT, Protocol, Round, Total
+from falkor_torch.schemes.protocol import INPUT, Protocol, RoundProgram, Total
 from falkor_torch.schemes.relay import (
     KEYS,
     Advert,
@@ -44,7 +43,7 @@ from falkor_torch.schemes.relay import (
 )
 from falkor_torch.schemes.setting import Setting
 from falkor_torch.schemes.sharing import SEED_WORDS, Sharing, residues_as_seeds, seeds_as_residues
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer
 
 SHARES = "shares"
 UNMASK = "unmask"
@@ -72,7 +71,7 @@ class Bonawitz(Protocol):
         return self.masks.sum_bound // self.setting.clients
 
     @override
-    def client(self, me: Member, values: Tensor) -> Round:
+    def client(self, me: Member, values: Tensor) -> RoundProgram:
         advert, own_seed = Advert(me, signed=self.setting.active_server, keys=2), me.secret()
         masking_key = advert.pairs[_MASKING_KEY]
         chosen = yield from self.graph.choose(me)
@@ -105,7 +104,7 @@ class Bonawitz(Protocol):
         return None
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         setting, active = self.setting, self.setting.active_server
         adverts = yield from collect_adverts(
             me, Advert.size(signed=active, keys=2), setting.survivors

@@ -17,7 +17,6 @@ from falkor_torch.lattice import PRIME
 from falkor_torch.parties import Expect, PartyId, Program, Send
 from falkor_torch.schemes import bounds, field, views
 from falkor_torch.schemes.bodies import (
-    WORD_BYTES,
     check_size,
     pack_ids,
     pack_table,
@@ -26,7 +25,7 @@ from falkor_torch.schemes.bodies import (
 )
 from falkor_torch.schemes.masks import LweMasks
 from falkor_torch.schemes.member import Member
-from falkor_torch.schemes.protocol import INPUT, Protocol, Round, Total
+from falkor_torch.schemes.protocol import INPUT, Protocol, RoundProgram, Total
 from falkor_torch.schemes.relay import (
     KEYS,
     Advert,
@@ -40,7 +39,7 @@ from falkor_torch.schemes.relay import (
 )
 from falkor_torch.schemes.setting import Setting
 from falkor_torch.schemes.sharing import Sharing, stack
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer
 
 SUMS = "sums"
 
@@ -71,7 +70,7 @@ class Shamir(Protocol):
         return PRIME // 2 // self.setting.clients
 
     @override
-    def client(self, me: Member, values: Tensor) -> Round:
+    def client(self, me: Member, values: Tensor) -> RoundProgram:
         groups = self._groups(me)
         peers = set().union(*groups)
         advert = Advert(me, signed=self.setting.active_server)
@@ -88,7 +87,7 @@ class Shamir(Protocol):
         return None
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         setting, groups = self.setting, self._groups(me)
         size = Advert.size(signed=setting.active_server)
         adverts = yield from collect_adverts(me, size, setting.survivors)

@@ -20,10 +20,10 @@ from falkor_torch.aggregation.steps import open_sum
 from falkor_torch.encoding import Layout
 from falkor_torch.errors import IntegrityError, ProtocolError, checked_integer
 from falkor_torch.parties import Expect, PartyId, Program, Send
-from falkor_torch.schemes import INPUT, Member, Protocol, Round, Setting, Total
-from falkor_torch.schemes.bodies import WORD_BYTES, pack_table, table_bytes, unpack_table
+from falkor_torch.schemes import INPUT, Member, Protocol, RoundProgram, Setting, Total
+from falkor_torch.schemes.bodies import pack_table, table_bytes, unpack_table
 from falkor_torch.schemes.relay import Mailroom, check_addressed
-from falkor_torch.wire import Buffer
+from falkor_torch.wire import WORD_BYTES, Buffer
 
 _KEY = "values"
 _MOST_BYTES = 2048  # of an enrolment, a server's keys, or a message's head
@@ -76,14 +76,14 @@ class Falkor(Protocol):
         return job
 
     @override
-    def client(self, me: Member, values: Tensor) -> Round:
+    def client(self, me: Member, values: Tensor) -> RoundProgram:
         client: Client = me.state
         upload = client.mask(client.job.round(me.round, me.session), {_KEY: values})
         yield me.tell(INPUT, upload.to_bytes())
         return None
 
     @override
-    def server(self, me: Member) -> Round:
+    def server(self, me: Member) -> RoundProgram:
         return self._unmask(me) if me.id in self._unmaskers else self._funnel(me)
 
     def _new_job(self, me: Member) -> Job:
@@ -107,7 +107,7 @@ class Falkor(Protocol):
         server.enrol(*enrolments.values())
         return server
 
-    def _funnel(self, me: Member) -> Round:
+    def _funnel(self, me: Member) -> RoundProgram:
         job: Job = me.state
         funnel = Funnel(job.round(me.round, me.session))
 
@@ -128,7 +128,7 @@ class Falkor(Protocol):
         except IntegrityError as error:
             raise ProtocolError(str(error)) from None
 
-    def _unmask(self, me: Member) -> Round:
+    def _unmask(self, me: Member) -> RoundProgram:
         server: Server = me.state
         body = yield from me.hear("cohort", self.setting.clients * _COHORT_ROW_BYTES + _MOST_BYTES)
         yield me.tell("share", server.share(Cohort.from_bytes(body)).to_bytes())

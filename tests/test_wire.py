@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from falkor_torch.services.tensors import Model, Published
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ import falkor_torch as ft
 from falkor_torch import wire
 from falkor_torch.aggregation.spending import Spent, SpentRounds
 from falkor_torch.aggregation.ticket_slot import SlotState
+from falkor_torch.services.tensor_files import ModelHead, ResultHead
 from tests.aggregation.federation import Federation
 
 
@@ -30,8 +30,8 @@ def messages(tmp_path_factory):
         total.cohort,
         federation.shares(total)[0],
         federation.identities[0],
-        Model(federation.template),
-        Published.of(federation.job, 3, federation.open(total, federation.template)),
+        ModelHead(federation.job.layout),
+        ResultHead(federation.job.layout, 3, 2, 7),
         federation.servers[1].ticket(4),
         SlotState(3, bytes(16), bytes(32), 2),
         SpentRounds((Spent(bytes(32), bytes(32), 0.5),)),
@@ -48,7 +48,7 @@ def message(request, messages):
 def test_round_trip(message, form):
     data = message.to_bytes()
     copy = type(message).from_bytes(form(data))
-    assert copy == message or isinstance(message, Model | Published)
+    assert copy == message
     assert copy.to_bytes() == data
     assert len(repr(copy)) < 120
 

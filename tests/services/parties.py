@@ -1,17 +1,25 @@
 """Clients for the tests, and raw requests by the standard library's own HTTP client."""
 
+import contextlib
 import http.client
 import resource
 import time
 
+import numpy as np
 import torch
-from falkor_torch.services.tensors import Model, context_of
 
 import falkor_torch as ft
+from falkor_torch import ops
 from falkor_torch.aggregation.ticket_slot import RuntimeTicketSlot
 from falkor_torch.network import trust
-from falkor_torch.network.remote import Remote
+from falkor_torch.network.transfers import Receiving
+from falkor_torch.services.funnel.events import Counted
+from falkor_torch.services.funnel.state import FunnelState
+from falkor_torch.services.funnel.store import FunnelStore
 from falkor_torch.services.messages import Plan
+from falkor_torch.services.staging import Staged
+from falkor_torch.services.tensor_files import digest_of, write_model
+from tests import oracle
 
 MODEL = {"w": torch.zeros(20_000), "steps": torch.tensor(0)}  # past the size of a small body
 LEAVES = {"left": "root", "right": "root"}
@@ -72,15 +80,15 @@ def flip(path, at):
 
 def alter_replies(monkeypatch, ending):
     """Change the last byte of what this process gets from a path."""
-    request = Remote.request
+    attempt = Receiving.attempt
 
-    async def altered(self, method, path, *arguments, **options):
-        reply = await request(self, method, path, *arguments, **options)
-        if path.endswith(ending):
-            reply[-1] ^= 1
-        return reply
+    async def altered(self):
+        blob = await attempt(self)
+        if self._path.endswith(ending):
+            blob.view()[-1] ^= 1
+        return blob
 
-    monkeypatch.setattr(Remote, "request", altered)
+    monkeypatch.setattr(Receiving, "attempt", altered)
 
 
 def eventually(condition, seconds=60):
@@ -93,14 +101,38 @@ def eventually(condition, seconds=60):
 def upload_of(cluster, index, number=0, model=MODEL):
     """For the root's latest round, or one that differs from it in these."""
     plan = cluster.plan() if cluster.processes else Plan(tickets=[bytes(16)] * 2)
-    terms = {"number": number, "context": context_of(Model(model).to_bytes())}
+    terms = {"number": number, "context": digest_of(write_model(model).blob)}
     round_ = plan.model_copy(update=terms).round_of(cluster.job, model)
     client = ft.Client(cluster.job, cluster.client_identities[index])
     return client.mask(round_, update(index), index + 1)
 
 
-def path_of(upload):
-    return f"/v1/rounds/{upload.round.number}/uploads/{upload.nonce.hex()}"
+def path_of(upload, offset=0):
+    query = f"round={upload.round.digest.hex()}&offset={offset}"
+    return f"/v1/rounds/{upload.round.number}/uploads/{upload.nonce.hex()}?{query}"
+
+
+def body_of(upload):
+    words = upload.words.numpy()
+    return words.tobytes() + np.array(oracle.checksums(words), np.int64).tobytes()
+
+
+@contextlib.contextmanager
+def opened(folder, job, me):
+    """Give a funnel's store, and the state of a root that starts on it."""
+    with contextlib.closing(FunnelStore(folder, job, me)) as store:
+        yield store, FunnelState(job, me, store.history, is_root=True, patience=1, clock=time.time)
+
+
+def staged(store, upload):
+    """Return the event that counts an upload, with its file in the store."""
+    path = store.uploads / f"{upload.client.hex()}-{upload.nonce.hex()}"
+    path.write_bytes(body_of(upload))
+    return Counted(None, upload.client + upload.nonce, Staged(path, ops.fold(upload.words)))
+
+
+def total_of(store, state):
+    return ft.MaskedSum(state.cohort(), store.sum().read(state.job.codec.whole))
 
 
 def begin(cluster, name, caller, method, path, size, realm=None, **headers):
@@ -135,4 +167,4 @@ def ask(cluster, name, caller, method, path, body=b"", **options):
 
 def send(cluster, index, upload, name="root"):
     caller = cluster.client_identities[index]
-    return ask(cluster, name, caller, "PUT", path_of(upload), upload.to_bytes())
+    return ask(cluster, name, caller, "PUT", path_of(upload), body_of(upload))

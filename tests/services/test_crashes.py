@@ -7,10 +7,10 @@ import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
-from falkor_torch.services.tensors import Model
 
 import falkor_torch as ft
 from falkor_torch.services import Coordinator, Phase
+from falkor_torch.services.tensor_files import digest_of, write_model
 from testbed.cluster import free_port
 from tests.services.parties import (
     CHAIN,
@@ -20,6 +20,7 @@ from tests.services.parties import (
     ask,
     assert_mean_of,
     begin,
+    body_of,
     dealt_to,
     eventually,
     leave_room,
@@ -63,7 +64,7 @@ def test_half_an_upload_never_touches_the_sum(deploy):
     cluster, clients = deploy()
     cluster.coordinator.open_round(MODEL, deadline=600, count=2)
     upload = upload_of(cluster, 0)
-    data = upload.to_bytes()
+    data = body_of(upload)
     connection = begin(cluster, "root", clients[0].identity, "PUT", path_of(upload), len(data))
     connection.send(data[:-8])
     take_part(clients, [1])
@@ -91,7 +92,8 @@ def test_a_killed_server_finishes_its_round_and_answers_no_other_cohort(deploy, 
         cluster.kill("server-1")
         cluster.start("server-1")
         root, cohort = cluster.identities["root"], funnel.close().cohort.to_bytes()
-        assert "already answered" in ask(cluster, "server-1", root, "POST", "/v1/shares", cohort)[1]
+        refusal = ask(cluster, "server-1", root, "POST", "/v1/shares?start=0&stop=2", cohort)
+        assert "already answered" in refusal[1]
 
 
 def test_a_root_killed_between_two_shares_asks_for_the_same_cohort(deploy):
@@ -185,12 +187,16 @@ def test_a_restarted_coordinator_asks_for_the_result_that_it_missed(deploy):
 def test_a_retried_opening_is_known_by_its_token_even_after_a_kill(deploy):
     cluster, _ = deploy(2)
 
-    def open_round(token):
-        path = f"/v1/rounds/0?count=0&milliseconds=600000&chosen=0&token={token * 32}"
-        return ask(
-            cluster, "root", cluster.identities["root"], "PUT", path, Model(MODEL).to_bytes()
-        )
+    root, model = cluster.identities["root"], write_model(MODEL).blob
+    digest = digest_of(model).hex()
 
+    def open_round(token):
+        path = f"/v1/rounds/0?count=0&milliseconds=600000&model={digest}&token={token * 32}"
+        return ask(cluster, "root", root, "PUT", path)
+
+    assert open_round("a")[0] == 410
+    path = f"/v1/models/{digest}?size={model.size}&offset=0"
+    assert ask(cluster, "root", root, "PUT", path, model.view())[0] == 200
     assert open_round("a")[0] == 200
     cluster.kill("root")
     cluster.start("root")

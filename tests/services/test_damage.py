@@ -1,19 +1,30 @@
 """Damage to a funnel's store is a `StoreError` that names the cure, or changes nothing."""
 
-import contextlib
+import asyncio
 import re
 import shutil
+from hashlib import sha256
 
 import pytest
 import torch
-from falkor_torch.services.ledger import Ledger
-from falkor_torch.services.tensors import context_of
 
 import falkor_torch as ft
+from falkor_torch.services.funnel.checked_files import CheckedFiles
+from falkor_torch.services.funnel.events import Abstained, Moved, Published
 from falkor_torch.services.funnel.kept_enrolments import KeptEnrolments
-from falkor_torch.services.messages import Phase, Places, Plan
+from falkor_torch.services.messages import Phase, Plan
 from testbed.cluster import Cluster
-from tests.services.parties import MODEL, alter_replies, assert_mean_of, eventually, flip, take_part
+from tests.services.parties import (
+    MODEL,
+    alter_replies,
+    assert_mean_of,
+    eventually,
+    flip,
+    opened,
+    staged,
+    take_part,
+    total_of,
+)
 
 CURES = "delete the folder|open another|upgrade it|name a new"
 
@@ -63,22 +74,29 @@ def job(tmp_path):
 
 
 def contents(folder, job):
-    with contextlib.closing(Ledger(folder, job, job.coordinator.id)) as ledger:
-        with ledger.open_model(0) as model, ledger.open_result(0, None)[0] as result:
-            files = model.read(), result.read()
-        return ledger.plan, ledger.phase, ledger.abstentions, ledger.total(), files
+    async def read(path, digest):
+        return bytes((await CheckedFiles().open(path, digest, "open another")).view())
+
+    with opened(folder, job, job.coordinator.id) as (store, state):
+        checked = (
+            (store.model_file, state.plan.context),
+            (store.result_file, state.published.digest),
+        )
+        files = [asyncio.run(read(*each)) for each in checked]
+        return state.plan, state.phase, state.abstentions, total_of(store, state), files
 
 
 @pytest.mark.parametrize("name", ["model", "result", "sum-1", "funnel.sqlite"])
 def test_any_damage_to_any_file(job, tmp_path, name):
     good, copy = tmp_path / "good", tmp_path / "copy"
-    plan = Plan(number=0, context=context_of(b"model"), tickets=[bytes(16)] * 2)
-    round_ = plan.round_of(job)
-    with contextlib.closing(Ledger(good, job, job.coordinator.id)) as ledger:
-        ledger.begin(plan, b"model")
-        ledger.add([ft.Client(job).mask(round_, {"w": torch.ones(3)}, n) for n in range(3)])
-        ledger.enter(Phase.SEALED)
-        ledger.publish([b"res", b"ult"])
+    plan = Plan(number=0, context=sha256(b"model").digest(), tickets=[bytes(16)] * 2)
+    uploads = [ft.Client(job).mask(plan.round_of(job), {"w": torch.ones(3)}) for _ in range(2)]
+    with opened(good, job, job.coordinator.id) as (store, state):
+        (store.incoming / f"it-{plan.context.hex()}").write_bytes(b"model")
+        store.write(state.open(plan))
+        store.write([Abstained(bytes(16), bytes(16)), *(staged(store, each) for each in uploads)])
+        store.draft_result.write_bytes(b"result")
+        store.write([Moved(Phase.SEALED), Published(0, digest=sha256(b"result").digest())])
     expected, data = contents(good, job), (good / name).read_bytes()
     shutil.copytree(good, copy)
 
@@ -98,14 +116,6 @@ def test_any_damage_to_any_file(job, tmp_path, name):
         except ft.StoreError as error:
             found = expected if re.search(CURES, str(error)) else error
         assert found == expected
-
-
-def test_a_delayed_request_for_places_undoes_no_later_one(job, tmp_path):
-    with contextlib.closing(Ledger(tmp_path / "store", job, job.coordinator.id)) as ledger:
-        ledger.begin(Plan(number=0), b"model")
-        asked = [(b"a", 0, 4), (b"a", 0, 1), (b"b", 0, 3), (b"a", 1, 2), (b"b", 1, 4)]
-        given = [ledger.allot(0, leaf, Places(serial=s, count=n)).count for leaf, s, n in asked]
-    assert given == [4, None, 1, 2, 3]
 
 
 def test_kept_enrolments_that_cannot_be_replaced(tmp_path):

@@ -7,17 +7,17 @@ import pytest
 import safetensors.torch
 import torch
 from click.testing import CliRunner
-from falkor_torch.services.ledger import Ledger
 from hypothesis import given
 from hypothesis import strategies as st
 
 import falkor_torch as ft
 from falkor_torch import cli, mpc
 from falkor_torch.services.config import FunnelConfig, ServerConfig
+from falkor_torch.services.funnel.store import FunnelStore
 from falkor_torch.services.messages import Plan
 from falkor_torch.storage import files
 from testbed.cluster import Cluster
-from tests.services.parties import MODEL, upload_of
+from tests.services.parties import MODEL, opened, staged, total_of, upload_of
 
 
 def falkor(command, code=0):
@@ -155,17 +155,16 @@ def test_any_fields_make_a_config_or_a_clear_error(cluster, tmp_path):
 
 def test_a_funnels_store_is_its_own_and_is_checked(cluster, tmp_path):
     folder, me, upload = tmp_path / "store", b"me", upload_of(cluster, 0)
-    ledger = Ledger(folder, cluster.job, me)
     terms = {"context": upload.round.context, "model_hash": upload.round.model_hash}
-    ledger.begin(Plan(number=0, tickets=[bytes(16)] * 2, **terms), b"model")
-    assert ledger.add([upload, upload]) == [None, None]
-    with pytest.raises(ft.StoreError, match="another funnel is using"):
-        Ledger(folder, cluster.job, me)
-    ledger.close()
+    with opened(folder, cluster.job, me) as (store, state):
+        store.write(state.open(Plan(number=0, tickets=[bytes(16)] * 2, **terms)))
+        store.write([staged(store, upload)])
+        with pytest.raises(ft.StoreError, match="another funnel is using"):
+            FunnelStore(folder, cluster.job, me)
     with pytest.raises(ft.StoreError, match="another job or funnel"):
-        Ledger(folder, cluster.job, b"other")
-    with contextlib.closing(Ledger(folder, cluster.job, me)) as ledger:
-        assert torch.equal(ledger.total().words, upload.words)
+        FunnelStore(folder, cluster.job, b"other")
+    with opened(folder, cluster.job, me) as (store, state):
+        assert torch.equal(total_of(store, state).words, upload.words)
     os.truncate(folder / "sum-1", 80)
     with pytest.raises(ft.StoreError, match="sum-1 is damaged"):
-        Ledger(folder, cluster.job, me)
+        FunnelStore(folder, cluster.job, me)

@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 import torch
-from falkor_torch.services.tensors import Model
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +12,7 @@ import falkor_torch as ft
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.services.funnel.receipts import Receipts
 from falkor_torch.services.messages import (
+    Checkpoint,
     Heartbeat,
     Invitation,
     Node,
@@ -22,6 +22,8 @@ from falkor_torch.services.messages import (
     Receipt,
     Status,
 )
+from falkor_torch.services.tensor_files import ModelHead, TensorFile, write_model
+from falkor_torch.storage import blobs
 
 NODE = Node(id=b"\xff" * 16, parent=bytes(16), address="[::1]:1")
 NOTICES = [
@@ -29,6 +31,7 @@ NOTICES = [
     Status(number=3, context=b"\0", phase=Phase.OPEN, clients=1, funnels=(NODE,), detail="é"),
     Places(serial=2, count=None),
     Receipt(nonce=bytes(16)),
+    Checkpoint(cohort=bytes(32), sections=4, checksums=(-1, 2**63 - 1), crc32=7),
     Invitation(action="train", number=2**63 - 1, leaf=NODE),
     Plan(number=1, admitted=bytes(range(32)), nodes=(NODE,), deadline=1.5),
 ]
@@ -45,16 +48,34 @@ def test_a_damaged_notice_is_refused_or_is_another_notice(notice, data):
         assert kind.from_bytes(found.to_bytes()) == found
 
 
-def test_a_model_of_any_form_arrives_whole():
+@pytest.mark.parametrize("in_memory", [0, 2**20])
+def test_a_model_of_any_form_arrives_whole(monkeypatch, in_memory):
+    monkeypatch.setattr(blobs, "IN_MEMORY_BYTES", in_memory)
     tied = torch.randn(3, 4)
     state = torch.nn.BatchNorm1d(2).state_dict()
     state.update(a=tied, b=tied.T, c=tied[::2, 0], d=torch.empty(0, 3), e=tied.bfloat16())
     state.update(
         f=torch.randn(2, dtype=torch.complex128).conj(), g=tied > 0, h=tied[0, :1].expand(5)
     )
-    copy = Model.from_bytes(Model(state).to_bytes()).state
+    copy = TensorFile.open(ModelHead, write_model(state).blob).state_dict()
     torch.testing.assert_close(copy, state, rtol=0, atol=0)
     assert (list(copy), copy._metadata) == (list(state), state._metadata)
+
+
+@given(st.data())
+def test_a_damaged_model_is_refused_or_is_another_model(data):
+    whole = bytes(write_model(torch.nn.BatchNorm1d(2).state_dict()).blob.view())
+    at = data.draw(st.integers(0, len(whole)))
+    damaged = (
+        whole[:at]
+        + data.draw(st.binary(max_size=2))
+        + whole[at + 1 :][: data.draw(st.integers(0, 2000))]
+    )
+    blob = blobs.MemoryBlob(len(damaged))
+    blob.write(damaged, 0)
+    with contextlib.suppress(ft.ProtocolError):
+        state = TensorFile.open(ModelHead, blob).state_dict()
+        assert sum(tensor.nbytes for tensor in state.values()) < len(damaged)
 
 
 @given(st.integers(1, 5), st.integers(5, 20))

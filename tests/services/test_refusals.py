@@ -1,6 +1,5 @@
 """Bad requests get a quick and clear answer, and the round goes on."""
 
-import dataclasses
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +14,7 @@ from tests.services.parties import (
     ask,
     assert_mean_of,
     begin,
+    body_of,
     eventually,
     path_of,
     send,
@@ -29,9 +29,9 @@ def test_bad_uploads_are_refused_before_their_words_are_sent(deploy):
     coordinator, me = cluster.coordinator, clients[0].identity
     coordinator.open_round(MODEL, deadline=600, number=5)
     upload = upload_of(cluster, 0, 5)
-    data, path = upload.to_bytes(), path_of(upload)
+    data, path = body_of(upload), path_of(upload)
     other_model = upload_of(cluster, 0, 5, update(1))
-    other_client = dataclasses.replace(upload_of(cluster, 1, 5), nonce=upload.nonce)
+    damaged = data[:99] + bytes([data[99] ^ 1]) + data[100:]
     for caller, where, size, start, options, status, cause in [
         (None, path, len(data), b"", {}, 403, "not signed"),
         (None, path, len(data), b"", {"Authorization": "Falkor 00 11 22"}, 403, "not signed"),
@@ -40,13 +40,12 @@ def test_bad_uploads_are_refused_before_their_words_are_sent(deploy):
         (me, path.replace("/5/", "/4/"), len(data), b"", {}, 421, "round 4 is over"),
         (me, path.replace("/5/", "/6/"), len(data), b"", {}, 502, "no record of round 6"),
         (me, path.replace("/5/", "/x/"), len(data), b"", {}, 400, "must be an integer"),
-        (me, path + "0", len(data), b"", {}, 400, "nonce"),
+        (me, path.replace("?", "0?"), len(data), b"", {}, 400, "nonce"),
         (me, path, 2**50, b"", {}, 413, "the limit here is"),
         (me, path, len(data) - 1, b"", {}, 400, f"has {len(data):,} bytes"),
-        (me, path, len(data), bytes(400), {}, 400, "does not start with FLKR"),
-        (me, path, len(data), upload_of(cluster, 0, 4).to_bytes()[:400], {}, 400, "for round 4"),
-        (me, path, len(data), other_model.to_bytes()[:400], {}, 400, "another model"),
-        (me, path, len(data), other_client.to_bytes()[:400], {}, 400, "not the request's"),
+        (me, path_of(upload, 8), len(data) - 8, b"", {}, 502, "not have exactly the first 8 bytes"),
+        (me, path_of(other_model), len(data), b"", {}, 400, "another model"),
+        (me, path, len(data), damaged, {}, 422, "do not have their checksums"),
     ]:
         connection = begin(cluster, "root", caller, "PUT", where, size, **options)
         connection.send(start)
@@ -69,6 +68,8 @@ def test_each_route_is_for_its_own_callers(deploy):
         ("root", [client, leaf], "PUT rounds/1, POST rounds/0/close, POST rounds/0/cancel"),
         ("root", [client, leaf], "POST finish, GET clients"),
         ("root", [client], "POST reports, GET status, GET rounds/0/plan, PUT rounds/0/sum"),
+        ("root", [client], "GET rounds/0/sum, PUT rounds/0/empty-sum"),
+        ("root", [client, leaf], "GET models/0, PUT models/0"),
         ("root", [client], f"POST rounds/0/places/{leaf.id.hex()}"),
         ("root", [stranger], "GET rounds/0/model, GET rounds/0/result"),
     ]:
@@ -90,28 +91,30 @@ def test_only_the_pinned_key_is_trusted_and_only_tls_is_spoken(deploy):
 
 
 def test_slow_bodies_and_idle_connections_give_way(deploy):
-    limits = {"limits.memory_mb": 1, "limits.connections": 20, "limits.idle_seconds": 3}
+    limits = {"limits.staging_gb": 0, "limits.connections": 20, "limits.idle_seconds": 3}
     cluster, clients = deploy(12, funnel_fields=limits)
     cluster.coordinator.open_round(MODEL, deadline=600, count=4)
     stalled, uploads = [], {index: upload_of(cluster, index) for index in range(4, 12)}
-    for index, upload in uploads.items():  # six fill the budget, and two wait
-        data = upload.to_bytes()
+    for index, upload in uploads.items():  # they hold no more room than they have filled
+        data = body_of(upload)
         stalled.append(
             begin(cluster, "root", clients[index].identity, "PUT", path_of(upload), len(data))
         )
         stalled[-1].send(data[:1000])
-    metrics = ask(cluster, "root", None, "GET", "/metrics")[1]
-    held = float(metrics.rpartition("falkor_body_bytes ")[2].split()[0])
-    assert 0 < held <= 10**6
+    eventually(
+        lambda: "falkor_staged_bytes 8000.0" in ask(cluster, "root", None, "GET", "/metrics")[1]
+    )
     idle = [socket.create_connection(cluster.addresses["root"].split(":"), 30) for _ in range(20)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda index: take_part(clients, [index]), range(4)))
     assert_mean_of(cluster.coordinator.result(), range(4))
-    assert [answer(connection)[0] for connection in stalled] == [408] * 8
+    assert {answer(connection)[0] for connection in stalled} == {408}
     for connection in idle:
         with connection:
             assert connection.recv(1) == b""
-    eventually(lambda: "falkor_body_bytes 0.0" in ask(cluster, "root", None, "GET", "/metrics")[1])
+    eventually(
+        lambda: "falkor_staged_bytes 0.0" in ask(cluster, "root", None, "GET", "/metrics")[1]
+    )
 
 
 def test_a_broken_roster_admits_nobody_until_it_is_mended(deploy, tmp_path):

@@ -6,14 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from falkor_torch.services.ledger import Ledger
-from falkor_torch.services.tensors import Model, Published
 
 import falkor_torch as ft
 from falkor_torch.services import Coordinator, RemoteClient
-from falkor_torch.services.messages import Phase, Places
+from falkor_torch.services.funnel.events import Allotted
+from falkor_torch.services.funnel.store import FunnelStore
+from falkor_torch.services.messages import Phase
+from falkor_torch.services.tensor_files import ModelHead, ResultHead, TensorFile, digest_of
+from falkor_torch.storage.blobs import FileBlob
 from testbed.cluster import free_port, start_service
-from tests.services.parties import eventually
+from tests.services.parties import eventually, opened, total_of
 from tests.services.test_files import falkor
 from tests.test_stored_formats import V1, load
 
@@ -21,16 +23,20 @@ from tests.test_stored_formats import V1, load
 def test_version_1(tmp_path, reboot):
     job, store = load(ft.Job, "job"), shutil.copy(V1 / "store.sqlite", tmp_path)
     folder = shutil.copytree(V1 / "funnel", tmp_path / "funnel")
-    with contextlib.closing(Ledger(folder, job, b"root")) as ledger:
-        assert (ledger.plan.number, ledger.phase, ledger.children) == (5, Phase.SEALED, {b"leaf"})
-        total = ledger.total()
-        with ledger.open_model(5) as model, ledger.open_result(4, None)[0] as result:
-            stored = Model.from_bytes(model.read()), Published.from_bytes(result.read())
+    with opened(folder, job, b"root") as (funnel, state):
+        assert (state.plan.number, state.phase, state.handed_in) == (5, Phase.SEALED, {b"leaf"})
+        total = total_of(funnel, state)
+        model = TensorFile.open(ModelHead, FileBlob.open(funnel.model_file))
+        result = TensorFile.open(ResultHead, FileBlob.open(funnel.result_file))
+        assert digest_of(model.blob) == state.plan.context
+        assert (result.head.number, digest_of(result.blob)) == (4, state.published.digest)
         # Its one leaf may have filled the round, and keeps those places.
-        assert ledger.allot(5, b"other", Places(serial=0, count=1)).count == 0
-    with contextlib.closing(Ledger(folder, job, b"root")) as ledger:
-        assert ledger.total() == total
-    assert total.cohort.clients == list(ledger.plan.clients)
+        assert [each.places for each in funnel.history if isinstance(each, Allotted)] == [
+            job.max_clients
+        ]
+    with opened(folder, job, b"root") as (funnel, state):
+        assert total_of(funnel, state) == total
+    assert total.cohort.clients == list(state.plan.clients)
     identities = [load(ft.Identity, f"server-{index}") for index in range(2)]
     servers = [ft.Server(job, each, store=store) for each in identities]
     for server in servers:
@@ -38,8 +44,8 @@ def test_version_1(tmp_path, reboot):
     shares = [server.share(total.cohort) for server in servers]
     for state in (
         ft.reconstruct(job, total, shares).mean,
-        stored[0].state,
-        stored[1].result.mean,
+        model.state_dict(),
+        result.head.result(result.state_dict()).mean,
     ):
         assert state["w"].tolist() == [0.5, -2]
 
@@ -50,7 +56,7 @@ def test_version_1_damaged_before_its_upgrade(tmp_path, old, new):
     database = folder / "funnel.sqlite"
     database.write_bytes(database.read_bytes().replace(old, new))
     with pytest.raises(ft.StoreError, match="damaged; delete the folder"):
-        Ledger(folder, load(ft.Job, "job"), b"root")
+        FunnelStore(folder, load(ft.Job, "job"), b"root")
 
 
 def test_a_version_1_deployment_finishes_its_open_round_and_goes_on(tmp_path, monkeypatch):

@@ -7,11 +7,19 @@ import pytest
 
 import falkor_torch as ft
 from falkor_torch.services import RemoteClient
-from tests.services.parties import LEAF, MODEL, assert_mean_of, take_part, update, upload_of
+from tests.services.parties import (
+    LEAF,
+    MODEL,
+    assert_mean_of,
+    body_of,
+    take_part,
+    update,
+    upload_of,
+)
 
 
 def lose_next_acknowledgement(cluster):
-    cluster.access.lose_reply_after(len(upload_of(cluster, 0).to_bytes()))
+    cluster.access.lose_reply_after(len(body_of(upload_of(cluster, 0))))
 
 
 def test_a_counted_upload_is_true_though_its_leaf_never_says_so(deploy):
@@ -24,7 +32,7 @@ def test_a_counted_upload_is_true_though_its_leaf_never_says_so(deploy):
     assert_mean_of(cluster.coordinator.result(), [0, 1])
 
 
-def test_a_cut_upload_is_logged_and_sent_again_whole(deploy, caplog):
+def test_a_cut_upload_is_logged_and_goes_on(deploy, caplog):
     template = {"w": MODEL["w"].repeat(100)}  # more than the sockets hold
     cluster, clients = deploy(2, template, tree=LEAF, access="leaf")
     cluster.coordinator.open_round(MODEL, deadline=600)

@@ -1,6 +1,5 @@
 """A tree counts every acknowledged upload, and never more than `max_clients`."""
 
-import contextlib
 import dataclasses
 import os
 import shutil
@@ -10,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from falkor_torch.services.ledger import Ledger
 
 import falkor_torch as ft
 from falkor_torch.services import Phase
@@ -25,12 +23,15 @@ from tests.services.parties import (
     ask,
     assert_mean_of,
     begin,
+    body_of,
     dealt_to,
     eventually,
     flip,
     leave_room,
+    opened,
     path_of,
     send,
+    staged,
     take_part,
     update,
     upload_of,
@@ -119,9 +120,8 @@ def test_a_leaf_with_a_damaged_store_holds_up_no_round(deploy, tmp_path):
     take_part(clients, [first, *dealt["right"]])
     round_ = clients[second].next_round()
     flip(tmp_path / "left.store/sum-1", 9)
-    leave_room(cluster, "left", 100_000)  # a failed commit makes it read the sum back
-    for cause in ("free space", "sum-1 is damaged; delete"):
-        with pytest.raises(ft.StoreError, match=cause):
+    for _ in range(2):
+        with pytest.raises(ft.StoreError, match="sum-1 is damaged; delete"):
             clients[second].submit(round_, update(second))
     cluster.coordinator.close_round()
     assert_mean_of(cluster.coordinator.result(timeout=60), dealt["right"])
@@ -152,9 +152,9 @@ def test_a_leaf_whose_sum_is_refused_for_good_holds_up_no_round(deploy):
     cluster.coordinator.open_round(MODEL, deadline=600)
     take_part(clients, [dealt["left"][0], *dealt["right"]])
     cluster.kill("left")
-    store = Ledger(cluster.folder / "left.store", cluster.job, cluster.identities["left"].id)
-    with contextlib.closing(store):
-        store.add([dataclasses.replace(upload_of(cluster, 0), client=bytes(16))])
+    folder, left = cluster.folder / "left.store", cluster.identities["left"].id
+    with opened(folder, cluster.job, left) as (store, _):
+        store.write([staged(store, dataclasses.replace(upload_of(cluster, 0), client=bytes(16)))])
     cluster.start("left")
     assert_mean_of(cluster.coordinator.result(timeout=60), dealt["right"])
     assert "refused for good" in cluster.log("left")
@@ -228,7 +228,7 @@ def test_a_client_waits_with_its_body_unsent_while_a_dead_leaf_holds_the_place(d
     eventually(lambda: cluster.coordinator.status().clients == 0)
     take_part(clients, [first])
     upload, waiting = upload_of(cluster, second), clients[second]
-    head = begin(cluster, "right", waiting.identity, "PUT", path_of(upload), len(upload.to_bytes()))
+    head = begin(cluster, "right", waiting.identity, "PUT", path_of(upload), len(body_of(upload)))
     assert answer(head) == (503, "every place in the round is taken just now; try again")
     with ThreadPoolExecutor(1) as pool:
         outcome = pool.submit(waiting.submit, waiting.next_round(), update(second), second + 1)
@@ -269,10 +269,9 @@ def test_nobody_abstains_under_privacy(deploy):
         2, template, privacy=ft.Privacy(clip_norm=1, noise_multiplier=1, rounds=1), updates="models"
     )
     cluster.coordinator.open_round(template, deadline=600)
-    round_ = cluster.plan().round_of(cluster.job)
-    nothing = torch.empty(0, dtype=torch.int64)
-    abstention = ft.Upload(round_.id, cluster.client_identities[0].id, bytes(16), nothing)
-    assert "an upload to this job has" in send(cluster, 0, abstention)[1]
+    digest = cluster.plan().round_of(cluster.job).digest
+    path = f"/v1/rounds/0/abstentions/{'0' * 32}?round={digest.hex()}"
+    assert "nobody abstains" in ask(cluster, "root", cluster.client_identities[0], "PUT", path)[1]
 
 
 def lose_root(cluster):

@@ -26,7 +26,7 @@ class CheckedFiles:
                     await asyncio.to_thread(digest_of, file) == digest
                 )
             except StoreError as error:
-                raise StoreError(f"{error}, or {cure}") from None
+                raise StoreError(f"{error}. Failing that, {cure}") from None
             if not is_whole:
                 raise DamagedError(f"{path} is damaged; {cure}")
             self._remember(digest, version)

@@ -113,7 +113,7 @@ class RootHandlers:
             raise GoneError(f"the root keeps only its latest result, of round {latest}")
         if client is not None and client not in readers:
             raise ForbiddenError(_NOT_A_READER)
-        cure = f"open another round, as the result of round {number} is lost"
+        cure = f"the result of round {number} is lost, so open another round"
         file = await funnel.files.open(funnel.store.result_file, digest, cure)
         return await send_file(call, file, Line.DOWNLOAD if client else None, tail=digest)
 

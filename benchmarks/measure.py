@@ -58,10 +58,15 @@ def memory_row(name: str, ours: float, baseline: float, target: float | None) ->
 
 def peak_memory(call: Callable[[], object]) -> int:
     """Return how far resident memory rises during a call. Use it in a fresh process."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_peak()
+    before = reset_peak()
     call()
     return resident_peak() - before
+
+
+def reset_peak(pid: int | None = None) -> int:
+    """Let a process's peak count from now on, and return what it holds."""
+    Path(f"/proc/{pid or 'self'}/clear_refs").write_text("5")
+    return resident_peak(pid)
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:

@@ -1,7 +1,6 @@
 """The services on loopback. Their callers share the machine's cores with them."""
 
 import asyncio
-import functools
 import os
 import tempfile
 import time
@@ -17,11 +16,15 @@ import falkor_torch as ft
 from benchmarks import sink
 from benchmarks.measure import Row, cpu_seconds, memory_row, rate_row, resident_peak
 from benchmarks.parties import SERVERS, resnet18
+from falkor_torch import ops
 from falkor_torch.encoding import StateDict
 from falkor_torch.network import Address
 from falkor_torch.network.remote import Caller, Remote
-from falkor_torch.network.retries import persist
-from testbed.cluster import CONTEXT, Cluster, free_port, wait_until_listening
+from falkor_torch.network.retries import Patience
+from falkor_torch.network.transfers import Sending
+from falkor_torch.services.vector_bodies import VectorBody
+from falkor_torch.wire import bytes_of
+from testbed.cluster import Cluster
 
 _TINY = {"w": torch.zeros(1)}  # a global model, where only uploads are timed
 _THREADS = 32
@@ -40,15 +43,11 @@ def run(quick: bool) -> Iterator[Row]:
 
 
 def _intake(model: StateDict, clients: int, repeats: int) -> Row:
-    with _joined(model, clients) as cluster:
-        address = f"127.0.0.1:{free_port()}"
-        arguments = (cluster.identities["root"], address, cluster.folder)
-        bare = CONTEXT.Process(target=sink.serve, args=arguments, daemon=True)
-        cluster.processes["sink"] = bare
-        bare.start()
-        wait_until_listening(address, bare)
-        targets = (cluster.addresses["root"], address)
-        times = [[_upload_at_once(cluster, each) for each in targets] for _ in range(repeats)]
+    with (
+        _joined(model, clients) as cluster,
+        sink.running(cluster.identities["root"], cluster.folder) as bare,
+    ):
+        times = [[_upload_at_once(cluster, each) for each in (None, bare)] for _ in range(repeats)]
     ours, baseline = map(min, zip(*times, strict=True))
     name = "A funnel takes in ResNet-18 uploads, beside a bare TLS sink"
     return rate_row(name, 8 * cluster.job.words * clients, ours, baseline, 0.7)
@@ -56,7 +55,7 @@ def _intake(model: StateDict, clients: int, repeats: int) -> Row:
 
 def _peak_memory(model: StateDict, clients: int) -> int:
     with _joined(model, clients) as cluster:
-        _upload_at_once(cluster, cluster.addresses["root"])
+        _upload_at_once(cluster, None)
         return resident_peak(cluster.processes["root"].pid)
 
 
@@ -91,18 +90,25 @@ def _crowd(clients: int) -> Iterator[Row]:
             yield Row(f"{clients:,} small clients {name}", f"{seconds:.3g} s", costs, None, None)
 
 
-def _upload_at_once(cluster: Cluster, address: str) -> float:
-    """Open a round, and time an upload from every client. All send the same words."""
+def _upload_at_once(cluster: Cluster, bare: str | None) -> float:
+    """Open a round, and time the same words from every client to the root, or to a bare sink."""
     number = cluster.coordinator.open_round(_TINY, deadline=3600)
     round_ = cluster.plan().round_of(cluster.job)
     words: Tensor = torch.empty(cluster.job.words, dtype=torch.int64).random_()
 
+    sections, checksums = cluster.job.sections, ops.fold(words)
+    body = VectorBody(sections, lambda index: sections[index].of(words), lambda: checksums)
+    key, address = cluster.identities["root"].public, bare or cluster.addresses["root"]
+
     async def send(client: ft.Identity) -> None:
-        upload = ft.Upload(round_.id, client.id, os.urandom(16), words)
-        path = f"/rounds/{number}/uploads/{upload.nonce.hex()}"
+        nonce = os.urandom(16).hex()
         async with Caller(client, cluster.job.digest) as caller:
-            root = Remote(caller, "root", cluster.identities["root"].public, Address.parse(address))
-            await persist(functools.partial(root.request, "PUT", path, upload.to_buffers()), 600)
+            root = Remote(caller, "root", key, Address.parse(address))
+            if bare:
+                await root.request("PUT", f"/{nonce}", [bytes_of(words)])
+            else:
+                path = f"/rounds/{number}/uploads/{nonce}?round={round_.digest.hex()}"
+                await Sending(root, path, body.size, body.read).complete(Patience(600))
 
     async def send_all() -> float:
         start = time.perf_counter()

@@ -89,7 +89,7 @@ def test_rounding_neither_fills_a_zero_nor_turns_a_variance_negative(encoding):
     start = {"pruned": torch.rand(1000) + 0.01, "dead": tiny, "faint": torch.rand(1000)}
     end = {"pruned": torch.zeros(1000), "dead": torch.zeros(1000), "faint": tiny}
     mean = aggregate([end] * 3, [997, 3, 500], model=start, encoding=encoding).mean
-    assert encoding.lanes or not mean["pruned"].any()
+    assert encoding.BITS == 32 or not mean["pruned"].any()
     assert min(tensor.min() for tensor in mean.values()) >= 0
     torch.testing.assert_close(dict(mean), end, rtol=0, atol=2 * 2 ** -encoding.scale_bits(3) / 500)
 

@@ -5,7 +5,9 @@ import torch
 
 import falkor_torch as ft
 from falkor_torch import ops
-from falkor_torch.encoding import Layout
+from falkor_torch.encoding import Codec, Layout, sections
+from falkor_torch.encoding.decoder import Decoder
+from falkor_torch.encoding.encoder import Encoder
 from tests import inputs
 from tests.emulator import EMULATED
 from tests.inputs import carrying_streams, random_rows, random_streams, tensors
@@ -110,15 +112,23 @@ def test_a_gpu_encodes_the_same_words(rng):
 def test_fold():
     words, total = torch.randint(-(2**63), 2**63 - 1, (2, 1_000_003))
     gpu_total = total.cuda()
-    assert ops.fold(words.cuda(), gpu_total) == ops.fold(words)
+    assert ops.fold(words.cuda(), gpu_total, 2**39) == ops.fold(words, None, 2**39)
     assert torch.equal(gpu_total.cpu(), words + total)
 
 
-def test_masks_cancel_on_a_gpu(rng):
-    update, encoding = {"w": torch.arange(-5000.0, 5000).cuda() / 4}, ft.Encoding()
-    layout, masks = Layout.of(update), on_gpu(tensors(random_streams(rng, 3)))
-    upload = encoding.mask(layout, update, masks, weight=7, max_clients=2)
-    parts = [upload, ops.negated_mask_sum(*masks, len(upload))]
-    mean, weight = encoding.open(layout, parts, 1, max_clients=2)
-    assert weight == 7
-    assert torch.equal(mean["w"], update["w"].cpu())
+@pytest.mark.parametrize("encoding", [ft.Encoding(), ft.Encoding.compact(bound=2048, max_weight=8)])
+def test_masks_cancel_on_a_gpu_and_its_chunks_equal_the_cpus_whole(rng, monkeypatch, encoding):
+    monkeypatch.setattr(sections, "SECTION_WORDS", 1000)
+    update, masks = {"w": torch.arange(-5000.0, 5001) / 4}, tensors(random_streams(rng, 3))
+    codec, scaling = Codec(Layout.of(update), encoding, 2), encoding.scaling(7, 2)
+    chunks = dict(Encoder(codec, [update["w"].cuda()], masks, scaling).chunks(codec.sections))
+    whole = Encoder(codec, [update["w"]], masks, scaling).whole()
+    assert torch.equal(torch.cat(list(chunks.values())).cpu(), whole)
+
+    def parts_of(section):
+        share = ops.negated_mask_sum(*on_gpu(masks), section.length, section.start)
+        return [section.of(whole).cuda(), share]
+
+    decoder = Decoder(codec, clients=1)
+    assert torch.equal(decoder.mean(codec.sections, parts_of)["w"], update["w"])
+    assert decoder.weight == 7

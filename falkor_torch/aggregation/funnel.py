@@ -61,7 +61,7 @@ class Funnel:
             self._check_room(1)
             check_are_new([client], self._nonces)
             for section, words in chunks:
-                section.of(self._sum).add_(words.to(self._sum.device))
+                ops.fold(words.to(self._sum.device), section.of(self._sum))
             self._nonces[client] = nonce
 
     def merge(self, child: MaskedSum) -> None:

@@ -1,6 +1,7 @@
 """Moves bodies in pieces, at a least pace, and within a budget of memory."""
 
 import asyncio
+import contextlib
 import math
 import socket
 from collections import deque
@@ -17,7 +18,8 @@ T = TypeVar("T")
 
 SMALL_BYTES = 2**16  # a connection's own buffers hold as much
 PIECE_BYTES = 2**18
-_BATCH_BYTES = 2**20
+_BATCH_BYTES = 2**20  # a thread takes so much at a time,
+_BATCH_SECONDS = 0.1  # or what has come in so long
 
 
 class Pace:
@@ -71,6 +73,8 @@ class Pace:
 
     async def spare(self, work: asyncio.Future[T]) -> T:
         """Wait for this side's own work, such as its disk's, which is no fault of the link's."""
+        if work.done():
+            return work.result()
         self._expire_at(None)
         before = self._now()
         result = await asyncio.shield(work)
@@ -115,38 +119,45 @@ class Body:
         return buffer
 
     async def pour(
-        self, write: Callable[[bytearray], None], check: Callable[[], object] = lambda: None
+        self, write: Callable[[bytearray], None], claim: Callable[[int], None] = lambda size: None
     ) -> None:
         """Hand them in order to a function in another thread: after a cut, all that have come.
 
-        Reading goes on meanwhile, since the stream drops what it holds when it breaks. `check` may
-        raise to stop that.
+        Reading goes on meanwhile, since the stream drops what it holds when it breaks. `claim` is
+        first told the size of each batch, and may raise to stop.
         """
         loop = asyncio.get_running_loop()
         batch: list[bytes] = []
-        writing: asyncio.Future[None] | None = None
+        writing = loop.create_future()
+        writing.set_result(None)
 
-        def write_batch() -> asyncio.Future[None]:
-            taken, batch[:] = batch[:], []
-            return loop.run_in_executor(None, lambda: write(bytearray().join(taken)))
+        async def write_batch() -> None:
+            nonlocal writing
+            await self._pace.spare(writing)
+            if taken := batch[:]:
+                batch.clear()
+                claim(sum(map(len, taken)))
+                writing = loop.run_in_executor(None, lambda: write(bytearray().join(taken)))
 
         try:
             while self._left:
-                batch.append(await self._next_piece())
-                if writing is None or writing.done() or sum(map(len, batch)) >= _BATCH_BYTES:
-                    if writing is not None:
-                        await self._pace.spare(writing)
-                    writing = write_batch()
-                    check()
+                await self._gather(batch)
+                await write_batch()
         finally:
-            if writing is not None:
-                await self._pace.spare(writing)
-            if batch:
-                await self._pace.spare(write_batch())
+            await write_batch()
+            await self._pace.spare(writing)
+
+    async def _gather(self, batch: list[bytes]) -> None:
+        enough = max(self._left - _BATCH_BYTES, 0)
+        batch.append(await self._next_piece())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_BATCH_SECONDS):
+                while self._left > enough:
+                    batch.append(await self._next_piece())
 
     async def _next_piece(self) -> bytes:
-        piece = await self._stream.read(min(self._left, _BATCH_BYTES))
-        if not piece:
+        piece, _ = await self._stream.readchunk()  # `read` would copy pieces to join them
+        if not 0 < len(piece) <= self._left:
             raise ConnectionResetError("the body ended early")
         self._left -= len(piece)
         self._pace.moved(len(piece))

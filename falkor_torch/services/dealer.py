@@ -1,11 +1,9 @@
 """`falkor serve dealer`: deals fresh randomness for each release, and stores nothing."""
 
-import asyncio
-
 from falkor_torch import ops
 from falkor_torch.aggregation import deal
 from falkor_torch.errors import FalkorError
-from falkor_torch.network import Peer, PeerLinks
+from falkor_torch.network import Peer, PeerLinks, blocking
 from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.service import Call
 from falkor_torch.services.background import BackgroundTask
@@ -19,7 +17,7 @@ def serve(config: DealerConfig) -> None:
     ops.zero_words(1, "cpu")  # compile before anyone waits for it
     process = Process("dealer", config)
     _Routes(process, config)
-    asyncio.run(process.serve())
+    blocking.run(process.serve())
 
 
 class _Routes:

@@ -15,6 +15,7 @@ from falkor_torch.aggregation.needs import WINDOW_SECTIONS
 from falkor_torch.aggregation.roster import RosterError
 from falkor_torch.encoding.sections import TRAILER_WORDS, Section
 from falkor_torch.errors import NetworkError, ProtocolError
+from falkor_torch.network import blocking
 from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.remote import Caller
 from falkor_torch.network.service import Call, Handler, Reply
@@ -32,12 +33,12 @@ from falkor_torch.wire import Buffer, bytes_of
 def serve(config: ServerConfig) -> None:
     """Run a server until it is told to stop. Under torchrun, the other ranks work for rank 0."""
     if not torch.distributed.is_torchelastic_launched():
-        asyncio.run(_serve(config, None))
+        blocking.run(_serve(config, None))
         return
     secret = config.identity.derive(labels.WORKERS + config.job.digest, 32)
     with distributed.workers(config.device, secret=secret) as mask_sum:
         if mask_sum is not None:
-            asyncio.run(_serve(config, functools.partial(_spread, mask_sum)))
+            blocking.run(_serve(config, functools.partial(_spread, mask_sum)))
 
 
 def _spread(mask_sum: distributed.MaskSum, keys: Tensor, ivs: Tensor, n: int) -> Tensor:

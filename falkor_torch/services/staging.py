@@ -23,10 +23,11 @@ from falkor_torch.network.transfers import OFFSET_BYTES
 from falkor_torch.ops.payload import CHECKSUMS_BYTES
 from falkor_torch.services.routes import number_in
 from falkor_torch.services.vector_bodies import tail_offset
-from falkor_torch.storage.blobs import FileBlob
+from falkor_torch.storage.blobs import CACHED_BYTES, FileBlob
 from falkor_torch.storage.files import reporting_errors
 
-_ABANDONED_SECONDS = 600
+_ABANDONED_SECONDS = 120  # after which a body goes, if its room is wanted
+_WRITE_BEHIND_BYTES = 2**24
 _HEX_ID = "[0-9a-f]" * 32
 
 
@@ -43,6 +44,7 @@ class _Stage:
     def __init__(self, path: Path, words: int, found_bytes: int = 0) -> None:
         self.path = path
         self.size = found_bytes - found_bytes % wire.WORD_BYTES
+        self.claimed = self.size  # with what is about to be written
         self.is_from_before = self.size > 0
         self.touched = time.monotonic()
         self.checksums = ops.Checksums()
@@ -69,6 +71,8 @@ class _Stage:
                     file.write(piece, position)
                     self._check(piece[: max(self._end_of_words - position, 0)])
                     self.size += usable
+            if position > CACHED_BYTES and position % _WRITE_BEHIND_BYTES < usable:
+                file.uncache(CACHED_BYTES, position)
             position += usable
 
         return write
@@ -132,7 +136,11 @@ class Staging:
     @property
     def size(self) -> int:
         """The bytes of all bodies that are on their way."""
-        return sum(stage.size for stage in self._stages.values())
+        return sum(stage.claimed for stage in self._stages.values())
+
+    def room_to_finish(self, size: int) -> int:
+        """Return the room in which the furthest body could reach a size."""
+        return self.size + size - max((stage.claimed for stage in self._stages.values()), default=0)
 
     def path_of(self, sender: bytes, name: str) -> Path:
         """Return where a body lies."""
@@ -166,16 +174,17 @@ class Staging:
         async with self._turn(call, name) as turn:
             check()
             stage = self._stage_from(call, name, offset)
+            stage.claimed = offset
             self._check_room(size - offset)
             write = await asyncio.to_thread(stage.writer, size)
 
-            def check_piece() -> None:
+            def claim(more: int) -> None:
                 check()
-                stage.touched = time.monotonic()
-                self._check_room(size - stage.size)
+                self._check_room(size - stage.claimed)
+                stage.claimed, stage.touched = stage.claimed + more, time.monotonic()
 
             async with call.arriving(size - offset, line) as (body, turn.pace):
-                await body.pour(write, check_piece)
+                await body.pour(write, claim)
             check()
             self._check_whole(call.caller, stage, size)
             yield Staged(stage.path, stage.checksums)

@@ -18,6 +18,7 @@ from falkor_torch import wire
 from falkor_torch.errors import StoreError
 
 IN_MEMORY_BYTES = 2**26  # a copy of anything larger goes to the disk
+CACHED_BYTES = 2**27  # the start of a vector that is left in the system's cache
 _PIECE_BYTES = 2**20
 
 
@@ -160,6 +161,13 @@ class FileBlob(Blob):
     def truncate(self, size: int) -> None:
         with _reporting_errors("write", self.name, self._cure):
             os.ftruncate(self.descriptor, size)
+
+    def uncache(self, start: int, stop: int) -> None:
+        """Start writing a range out, and have the system drop what it has written of it.
+
+        A huge file that is read once would otherwise push all else out of memory, for nothing.
+        """
+        os.posix_fadvise(self.descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
         """Return once all that was written is on the disk."""

@@ -3,10 +3,12 @@
 Read `state.py` first: it makes every decision. `store.py` keeps them, and the rest is transport.
 """
 
-import asyncio
 from contextlib import closing
 
+import torch
+
 from falkor_torch import ops
+from falkor_torch.network import blocking
 from falkor_torch.network.remote import Caller
 from falkor_torch.services.config import FunnelConfig
 from falkor_torch.services.funnel.child import ChildFunnel
@@ -24,11 +26,12 @@ from falkor_torch.services.process import Process
 
 def serve(config: FunnelConfig) -> None:
     """Run a funnel until it is told to stop."""
+    torch.set_num_threads(1)  # its kernels run beside the network's work, and are never the limit
     ops.zero_words(1, "cpu")  # compile before anyone waits for it
     with closing(FunnelStore(config.store, config.job, config.identity.id)) as store:
         funnel = RunningFunnel(config, store)
         with closing(funnel.committer):
-            asyncio.run(_serve(funnel))
+            blocking.run(_serve(funnel))
 
 
 async def _serve(funnel: RunningFunnel) -> None:

@@ -169,9 +169,13 @@ class RunningFunnel:
         return self._staging_limit - len(self.store.unmerged) * self._vector_bytes
 
     def _measure_staging_limit(self) -> int:
-        """Take no more than half of the disk that the job could do without."""
+        """Take no more than half of the disk that the job could do without.
+
+        After a restart, whatever is staged must still be able to finish.
+        """
         cohort = sizes.round_terms(self.job) + MEMBER_BYTES * len(self.state.plan.clients)
-        least, folder = LEAST_STAGED * (self._vector_bytes + cohort), self.store.folder
+        body, folder = self._vector_bytes + cohort, self.store.folder
+        least = max(LEAST_STAGED * body, self.uploads.room_to_finish(body))
         spare = space.usable_space(folder, reusable=[folder]) - self._disk_needed(None)
         return max(least, min(int(self.config.limits.staging_gb * 1e9), least + spare // 2))
 

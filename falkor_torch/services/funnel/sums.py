@@ -8,7 +8,7 @@ from torch import Tensor
 from falkor_torch import ops, wire
 from falkor_torch.encoding import Section
 from falkor_torch.services.staging import Staged
-from falkor_torch.storage.blobs import DamagedError, FileBlob
+from falkor_torch.storage.blobs import CACHED_BYTES, DamagedError, FileBlob
 
 
 class StoredSum:
@@ -31,7 +31,7 @@ class StoredSum:
         """Return some words. It needs a term."""
         words = self._read(self.terms[0], section)
         for term in self.terms[1:]:
-            words.add_(self._read(term, section))
+            ops.fold(self._read(term, section), words)
         return words
 
     def write(self, path: Path, is_wanted: Callable[[], bool] = lambda: True) -> Staged | None:
@@ -43,6 +43,7 @@ class StoredSum:
             words = self.read(section)
             checksums = checksums.plus(ops.fold(words, position=section.start))
             file.write(wire.bytes_of(words), section.start * wire.WORD_BYTES)
+            _uncache(file, section)
         if checksums != self.checksums():
             self.check()
             raise DamagedError(f"a file in {path.parent} was misread; {self._cure}")
@@ -67,10 +68,18 @@ class StoredSum:
     def _read(self, term: Staged, section: Section) -> Tensor:
         try:
             if term.path.exists():
-                return FileBlob.open(term.path).words(*section)
+                file = FileBlob.open(term.path)
+                words = file.words(*section)
+                _uncache(file, section)
+                return words
         except DamagedError:
             pass
         raise self._damaged(term)
 
     def _damaged(self, term: Staged) -> DamagedError:
         return DamagedError(f"{term.path} is damaged; {self._cure}")
+
+
+def _uncache(file: FileBlob, last: Section) -> None:
+    if (stop := last.stop * wire.WORD_BYTES) > CACHED_BYTES:
+        file.uncache(CACHED_BYTES, stop)

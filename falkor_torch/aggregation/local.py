@@ -14,14 +14,18 @@ from falkor_torch.aggregation.funnel import Funnel
 from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES, Job
 from falkor_torch.aggregation.output import OutputTerms, Updates
 from falkor_torch.aggregation.privacy import Privacy
-from falkor_torch.aggregation.result import Result
+from falkor_torch.aggregation.result import MeanResult, Result, StepResult
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.server import Server
 from falkor_torch.aggregation.steps import moved
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import Encoding, Layout, Model, tensors_of
 from falkor_torch.encoding.encoder import Encoder
+from falkor_torch.encoding.first_rank import on_first_rank
 from falkor_torch.errors import ArgumentError, EncodingError, check_type, checked_integer
+from falkor_torch.tensors.dtensors import Placing, is_dtensor
+from falkor_torch.tensors.ranks import Ranks
+from falkor_torch.tensors.sharded import ranks_on, scatter
 
 
 class _LocalClient(Client):
@@ -50,6 +54,9 @@ class LocalFederation:
     One process then holds every key, so this hides nothing from its owner. A copy, a pickle or a
     forked process carries the settings, and starts a job of its own.
 
+    If the template has DTensors, all their ranks make the same calls. The first runs the rounds,
+    and the result is sharded as the template is.
+
     Args:
         template: A `state_dict` with the names, shapes and dtypes of every update.
         clients: How many there are. Each enrols when it first takes part.
@@ -59,7 +66,8 @@ class LocalFederation:
         privacy: Clipping and noise, for differential privacy.
         release: What the servers compute on their shares. By default, they open the mean.
         updates: Whether clients hand in "models" or "changes", as for a `Job`.
-        device: Where to sum and unmask. By default the template's GPU, if it is on one.
+        device: Where to sum and unmask. By default the template's GPU, if it is on one and
+            is not sharded.
     """
 
     def __init__(
@@ -88,8 +96,10 @@ class LocalFederation:
             release=release,
             updates=updates,
         )
+        self._placings = {name: Placing.of(t) for name, t in template.items() if is_dtensor(t)}
         if device is None:
-            device = next((tensor.device for tensor in template.values() if tensor.is_cuda), "cpu")
+            on_gpus = (tensor.device for tensor in template.values() if tensor.is_cuda)
+            device = "cpu" if self._placings else next(on_gpus, "cpu")
         self.device = ops.checked_device(device)
         self._rounds_opened = 0
         self._start_job()
@@ -116,9 +126,8 @@ class LocalFederation:
             self._start_job()
         if self.job.privacy is not None:
             self.job.privacy.check_budget(self._rounds_opened)
-        round_ = self.job.round(next(self._round_numbers), model=model)
-        round_.checked_starts()  # before anyone trains
-        funnel = Funnel(round_, device=self.device)
+        ranks = ranks_on(each.mesh for each in self._placings.values()) if self._placings else None
+        funnel = on_first_rank(ranks, "open a round", self._open_round, model)
         taken = set()
         for item in updates:
             if not isinstance(item, tuple | list) or len(item) != 3:
@@ -127,22 +136,59 @@ class LocalFederation:
             if index in taken:
                 raise ArgumentError(f"client {index} appears twice; give one update for each")
             taken.add(index)
-            client = self._enrolled(index)
+            add = functools.partial(self._add, funnel, index, item[2], on_error is not None)
             try:
-                client.add_to(funnel, item[1], item[2], check_first=on_error is not None)
+                on_first_rank(ranks, f"add client {index}", add, item[1])
             except EncodingError as error:
                 if on_error is None:
                     raise EncodingError(f"client {index}: {error}") from None
                 on_error(index, error)
-                client.add_to(funnel, {}, weight=0)
-        finish = self.job.output.ask(self._servers, funnel.close())
+                add_nothing = functools.partial(self._add, funnel, index, 0, False)
+                on_first_rank(ranks, f"drop client {index}", add_nothing, {})
+        finish = on_first_rank(ranks, "close the round", self._ask_servers, funnel)
         self._rounds_opened += 1  # even to learn that there is no result spends privacy
-        return moved(finish(), self.device)
+        result = on_first_rank(ranks, "open the result", lambda _: finish and finish(), None)
+        if ranks is not None:
+            return self._scattered(ranks, result)
+        assert result is not None
+        return moved(result, self.device)
 
     def epsilon(self, delta: float) -> float:
         """Return the ε that the rounds so far have spent: without `privacy`, ∞."""
         privacy = self.job.privacy
         return privacy.epsilon(self._rounds_opened, delta) if privacy else math.inf
+
+    def _open_round(self, model: Model | None) -> Funnel:
+        round_ = self.job.round(next(self._round_numbers), model=model)
+        round_.checked_starts()  # before anyone trains
+        return Funnel(round_, device=self.device)
+
+    def _add(
+        self, funnel: Funnel | None, index: int, weight: int, check_first: bool, update: Model
+    ) -> None:
+        assert funnel is not None  # on the first rank
+        self._enrolled(index).add_to(funnel, update, weight, check_first=check_first)
+
+    def _ask_servers(self, funnel: Funnel | None) -> Callable[[], Result]:
+        assert funnel is not None
+        return self.job.output.ask(self._servers, funnel.close())
+
+    def _scattered(self, ranks: Ranks, result: Result | None) -> Result:
+        """Give each rank its part of the first rank's result, which goes entry by entry."""
+        weight = result.weight if isinstance(result, MeanResult) else None
+        clients, weight, names = ranks.from_first(
+            result and [result.clients, weight, list(result.tensors)]
+        )
+        tensors = result.tensors if result else self.job.layout.empty("meta")
+        for name in set(tensors).difference(names):  # a step may have only some of the entries
+            del tensors[name]
+        for name in names:
+            placing = self._placings.get(name)
+            own = scatter(ranks, tensors[name], placing)
+            tensors[name] = own if placing else own.to(self.device)
+        return (
+            StepResult(tensors, clients) if weight is None else MeanResult(tensors, clients, weight)
+        )
 
     def _refuse_to_lose_state(self) -> None:
         if self._rounds_opened and self.job.output.has_state:
@@ -160,10 +206,11 @@ class LocalFederation:
 
     def __getstate__(self) -> tuple[object, ...]:
         self._refuse_to_lose_state()
-        return self._server_count, self._new_job, self.device, self._rounds_opened
+        return self._server_count, self._new_job, self.device, self._rounds_opened, self._placings
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._server_count, self._new_job, self.device, self._rounds_opened = state
+        self._server_count, self._new_job, self.device, self._rounds_opened = state[:4]
+        self._placings = state[4] if len(state) > 4 else {}
         self._new_job.keywords.setdefault("updates", "changes")  # as a pickle with none meant
         self._start_job()
 

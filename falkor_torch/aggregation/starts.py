@@ -14,7 +14,7 @@ from typing_extensions import override
 from falkor_torch import labels, wire
 from falkor_torch.encoding import Layout
 from falkor_torch.encoding.encoder import Starts
-from falkor_torch.encoding.layout import readable
+from falkor_torch.encoding.layout import in_step, readable
 from falkor_torch.errors import ArgumentError
 from falkor_torch.storage import blobs
 from falkor_torch.tensors import (
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 def hash_of(model: Mapping[str, Source]) -> bytes:
     """Hash each tensor's name, dtype, shape and bytes, in the order of the names."""
+    model = in_step(model)
     layout = Layout(tuple(sorted(Layout.of(model).entries)))
     writer = wire.Writer()
     layout.write(writer)
@@ -52,7 +53,7 @@ def starts_of(job: Job, model: Mapping[str, Source]) -> Starts:
     """
     if job.updates == "changes":
         return ()
-    taken: Mapping[str, Source] = _taken_from(job, model)
+    taken: Mapping[str, Source] = _taken_from(job, in_step(model))
     is_small = job.layout.nbytes <= blobs.IN_MEMORY_BYTES
     if not (is_small or isinstance(model, Snapshot)):
         taken = snapshot(taken)

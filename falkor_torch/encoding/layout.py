@@ -13,11 +13,14 @@ from typing import NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from falkor_torch import ops, wire
+from falkor_torch import wire
 from falkor_torch.errors import EncodingError
 from falkor_torch.tensors import LazyTensor, Source
+from falkor_torch.tensors.dtensors import is_dtensor, local_of
 from falkor_torch.tensors.folders import read_shards
-from falkor_torch.tensors.mapped import MappedReader, MappedTensor
+from falkor_torch.tensors.lazy import check_are_held
+from falkor_torch.tensors.mapped import LoadableTensor
+from falkor_torch.tensors.sharded import ShardedTensor, agree_on, ranks_of
 
 StateDict: TypeAlias = Mapping[str, Tensor]
 Model: TypeAlias = Mapping[str, Source] | str | os.PathLike[str]  # a path is of safetensors
@@ -125,7 +128,7 @@ class Layout:
 
     def arrange(self, update: Model) -> list[Source]:
         """Return an update's tensors in order, if it has exactly this layout."""
-        update = tensors_of(update)
+        update = in_step(tensors_of(update))
         if self._names != set(update):
             raise EncodingError(self._describe_wrong_keys(update))
         tensors: list[Source] = []
@@ -142,24 +145,16 @@ class Layout:
                     f"{name!r} has shape {list(tensor.shape)}, but the job has {list(shape)}; "
                     "use the model that the job was made from"
                 )
-            if not (tensor.is_cpu or tensor.is_cuda):
-                raise EncodingError(
-                    f"{name!r} is on the device '{tensor.device}'; put it on the CPU or on CUDA"
-                )
             if isinstance(tensor, Tensor):
                 in_memory[name] = tensor
             tensors.append(tensor)
-        if (freed := ops.first_freed(list(in_memory.values()))) is not None:
-            raise EncodingError(
-                f"the storage of {list(in_memory)[freed]!r} has been freed or shrunk, as by "
-                "FSDP; gather the model first"
-            )
+        check_are_held(in_memory)
         return tensors
 
-    def empty(self) -> dict[str, Tensor]:
-        """Return unfilled CPU tensors in this layout."""
+    def empty(self, device: str = "cpu") -> dict[str, Tensor]:
+        """Return unfilled tensors in this layout."""
         state = OrderedDict(
-            (e.name, torch.empty(e.shape, dtype=e.dtype, device="cpu")) for e in self.entries
+            (e.name, torch.empty(e.shape, dtype=e.dtype, device=device)) for e in self.entries
         )
         state._metadata = json.loads(self.metadata)  # type: ignore[attr-defined]
         return state
@@ -228,13 +223,22 @@ def tensors_of(model: Model) -> Mapping[str, Source]:
     )
 
 
+def in_step(model: Mapping[str, Source]) -> Mapping[str, Source]:
+    """Return a model as it is or, if it has DTensors, as all their ranks will read it together."""
+    ranks = ranks_of(model.values())
+    return model if ranks is None else agree_on(ranks, model, readable)
+
+
 def readable(name: str, tensor: object) -> Source:
     """Return a tensor in the form in which it is read, or refuse one that holds no plain values."""
     if type(tensor) is not Tensor:
         if isinstance(tensor, LazyTensor):
             return tensor
-        if isinstance(tensor, MappedTensor):
-            return MappedReader(tensor)
+        if isinstance(tensor, LoadableTensor):
+            return tensor.reader()
+        if is_dtensor(tensor):
+            readable(name, local_of(tensor))
+            return ShardedTensor(name, tensor)
     if not isinstance(tensor, Tensor):
         raise EncodingError(
             f"{name!r} is of type {type(tensor).__name__}, not a tensor; "
@@ -245,7 +249,7 @@ def readable(name: str, tensor: object) -> Source:
     ):
         raise EncodingError(
             f"{name!r} is a {type(tensor).__name__}, which holds no plain values; "
-            "run a lazy model once, or gather a sharded one, first"
+            "run a lazy model once, or convert the tensor to a plain one, first"
         )
     if tensor.layout != torch.strided or tensor.is_nested:
         raise EncodingError(f"{name!r} is sparse or nested; convert it, as with .to_dense()")

@@ -6,12 +6,15 @@ element has two.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from typing_extensions import override
+
+from falkor_torch import ops
+from falkor_torch.errors import EncodingError
 
 _PIECE_ELEMENTS = 2**20
 
@@ -57,6 +60,20 @@ class Change(LazyTensor):
         if self._start is None:
             return numbers.to(self.dtype, copy=True)
         return change_of(numbers, numbers_of(self._start, start, stop))
+
+
+def check_are_held(tensors: Mapping[str, Tensor]) -> None:
+    """Refuse tensors whose values are not in the memory of the CPU or of a GPU."""
+    for name, tensor in tensors.items():
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise EncodingError(
+                f"{name!r} is on the device '{tensor.device}'; put it on the CPU or on CUDA"
+            )
+    if (freed := ops.first_freed(list(tensors.values()))) is not None:
+        raise EncodingError(
+            f"the storage of {list(tensors)[freed]!r} has been freed or shrunk, as by "
+            "FSDP; gather the model first"
+        )
 
 
 def elements_of(tensor: Source, start: int, stop: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Real tensors over a file, which a model can load without a second copy of it in memory.
+"""Real tensors, which a model can load even if it is sharded, and from a file with no second copy.
 
 `load_state_dict` takes hold of all tensors before it copies any, so reading each on demand would
 not do.
@@ -6,7 +6,7 @@ not do.
 
 import mmap
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -14,8 +14,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from falkor_torch.storage.blobs import FileBlob
-from falkor_torch.tensors.lazy import LazyTensor, elements_of
+from falkor_torch.tensors.dtensors import Placing, dtensors_in, is_dtensor, local_of
+from falkor_torch.tensors.lazy import LazyTensor, Source, elements_of
 from falkor_torch.tensors.stored import StoredTensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 _BLOCK_BYTES = 2**23
 
@@ -47,13 +51,12 @@ class FileMapping:
             self._map.madvise(mmap.MADV_DONTNEED, start, len(pages))
 
 
-class MappedTensor(Tensor):
+class LoadableTensor(Tensor):
     """Acts as any tensor, and all that is computed from it is a plain one.
 
-    As the source of a `copy_`, it gives its pages back block by block.
+    Every rank has all of it. So beside a DTensor of its shape, which would refuse a plain tensor,
+    it acts as one that is placed alike.
     """
-
-    mapping: FileMapping
 
     @property
     def plain(self) -> Tensor:
@@ -71,17 +74,22 @@ class MappedTensor(Tensor):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         with torch._C.DisableTorchFunctionSubclass():
-            if func is Tensor.copy_ and len(args) > 1 and _is_plain_copy(args[0], args[1]):
-                args[1].copy_to(args[0])
+            if func is Tensor.copy_ and len(args) > 1 and _try_to_load(args[0], args[1]):
                 return args[0]
             if func is Tensor.detach:  # nn.Parameter wants the type kept, so both become plain
-                del args[0].mapping
+                vars(args[0]).pop("mapping", None)
                 args[0].__class__ = Tensor
+            for dtensor in dtensors_in(args)[:1]:
+                args = [_placed_like(dtensor, each) for each in args]
             return func(*args, **(kwargs or {}))
 
-    def copy_to(self, target: Tensor) -> None:
-        """Fill a tensor of this shape."""
-        copy_in_blocks(target, self.plain, self.mapping)
+    def reader(self) -> Source:
+        """Return the form in which it is read by range."""
+        return self.plain
+
+    def copy_part(self, target: Tensor, part: Tensor) -> None:
+        """Copy a view of this tensor."""
+        target.copy_(part)
 
     @override
     def __deepcopy__(self, memo: object) -> Tensor:
@@ -90,6 +98,25 @@ class MappedTensor(Tensor):
     @override
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.plain.__reduce_ex__(protocol)
+
+
+class MappedTensor(LoadableTensor):
+    """Lies in a file. As the source of a `copy_`, it gives its pages back block by block."""
+
+    mapping: FileMapping
+
+    @override
+    def reader(self) -> Source:
+        return MappedReader(self)
+
+    @override
+    def copy_part(self, target: Tensor, part: Tensor) -> None:
+        if target.is_contiguous() and part.is_contiguous():
+            target, part = target.view(-1), part.view(-1)
+        rows = max(1, _BLOCK_BYTES * len(part) // max(part.nbytes, 1))
+        for to, block in zip(target.split(rows), part.split(rows), strict=True):
+            to.copy_(block)
+            self.mapping.release(block)
 
 
 class MappedReader(LazyTensor):
@@ -107,22 +134,28 @@ class MappedReader(LazyTensor):
         return copy
 
 
-def copy_in_blocks(target: Tensor, source: Tensor, mapping: FileMapping) -> None:
-    """Copy a view of a mapping to a tensor of its shape."""
-    if target.is_contiguous() and source.is_contiguous():
-        target, source = target.view(-1), source.view(-1)
-    rows = max(1, _BLOCK_BYTES * len(source) // max(source.nbytes, 1))
-    for to, block in zip(target.split(rows), source.split(rows), strict=True):
-        to.copy_(block)
-        mapping.release(block)
-
-
-def _is_plain_copy(target: object, source: object) -> bool:
-    return (
-        isinstance(source, MappedTensor)
+def _try_to_load(target: object, source: object) -> bool:
+    """Copy only what this rank holds of the target, or leave the copy to torch and return False."""
+    if not (
+        isinstance(source, LoadableTensor)
         and isinstance(target, Tensor)
-        and type(target) in {Tensor, torch.nn.Parameter}
         and (target.shape, target.layout) == (source.shape, torch.strided)
         and not (torch.is_grad_enabled() and (target.requires_grad or source.requires_grad))
-        and not target.is_quantized
-    )
+    ):
+        return False
+    own, part = target, source.plain
+    if is_dtensor(target):
+        own, rows = local_of(target), Placing.of(target).own_rows(part)
+        if rows is None or rows.shape != own.shape:
+            return False
+        part = rows
+    if type(own) not in {Tensor, torch.nn.Parameter} or own.is_quantized:
+        return False
+    source.copy_part(own, part)
+    return True
+
+
+def _placed_like(dtensor: "DTensor", value: object) -> object:
+    if isinstance(value, LoadableTensor) and value.shape == dtensor.shape:
+        return Placing.of(dtensor).from_whole(value.plain)
+    return value

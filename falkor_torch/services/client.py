@@ -7,7 +7,9 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import torch.distributed as dist
 
 from falkor_torch.aggregation import Client, Job, Result, Round, Spending
 from falkor_torch.aggregation.chunked import ChunkedUpload, UpdateChangedError
@@ -48,8 +50,14 @@ class OpenRound:
 
     number: int
     model: StateDict = field(repr=False)
-    _round: Round = field(repr=False)
+    _round: Round | None = field(repr=False)  # only a client's first rank needs it
     _leaf: Node | None = field(repr=False)
+
+
+class _FetchedRound(NamedTuple):
+    round: Round
+    leaf: Node | None
+    model: TensorFile[ModelHead]
 
 
 @dataclass
@@ -83,6 +91,8 @@ class RemoteClient(RootConnection):
             By default, the budget of this job.
         delta: See `epsilon`.
         spending: The file that counts that privacy. By default it is beside the identity's file.
+        group: The ranks that are this client together, and all make the same calls. By default,
+            those of the first sharded model that it submits.
     """
 
     def __init__(
@@ -96,8 +106,9 @@ class RemoteClient(RootConnection):
         epsilon: float | None = None,
         delta: float | None = None,
         spending: File | None = None,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
-        super().__init__(job, identity, root, patience=patience)
+        super().__init__(job, identity, root, patience=patience, group=group)
         if spending is None and isinstance(identity, str | os.PathLike):
             self._spending = Spending.beside(identity, self.identity, epsilon, delta)
         elif spending is None and self.job.privacy is not None:
@@ -123,7 +134,7 @@ class RemoteClient(RootConnection):
         Raises:
             ProtocolError: A server does not have this client on its roster, or has revoked it.
         """
-        self._block(self._join)
+        self._block_together("join", self._join)
 
     def next_round(self, *, timeout: float | None = None) -> OpenRound | None:
         """Join if need be, and wait for a round. Return None once the coordinator has finished.
@@ -135,9 +146,13 @@ class RemoteClient(RootConnection):
             BudgetError: The round would spend more privacy than this client has left.
         """
         self._send_what_is_owed()
-        round_ = self._block(self._next_round, timeout)
-        if round_ is not None and self.job.privacy is not None:
-            self._spending.check(round_._round)
+        fetched = self._ranks.run("get a round", lambda: self._affordable_round(timeout))
+        terms, leaf, file = fetched or (None, None, None)
+        number = self._ranks.from_first(terms and terms.number)
+        if number is None:
+            return None
+        round_ = OpenRound(number, self._ranks.copy(ModelHead, file).state_dict(), terms, leaf)
+        if self.job.privacy is not None:
             self._owed = round_
         return round_
 
@@ -183,6 +198,27 @@ class RemoteClient(RootConnection):
             NetworkError: It is unknown whether the update was counted. Send it to no other round.
         """
         check_type("round_", round_, OpenRound)
+        call = f"submit to round {round_.number}"
+        try:
+            return self._ranks.run_on(update, call, lambda seen: self._send(round_, seen, weight))
+        finally:
+            if self._ranks.are_known and round_ is self._owed:  # they will not meet for it again
+                self._owed = None
+                if self._ranks.is_first:
+                    self._send_zeros(round_)
+
+    def result(self, round_: OpenRound, *, timeout: float | None = None) -> Result:
+        """Wait for a round's result. The root keeps only its latest."""
+        check_type("round_", round_, OpenRound)
+        return self._result(round_.number, timeout)
+
+    def _affordable_round(self, timeout: float | None) -> _FetchedRound | None:
+        fetched = self._block(self._next_round, timeout)
+        if fetched is not None and self.job.privacy is not None:
+            self._spending.check(fetched.round)
+        return fetched
+
+    def _send(self, round_: OpenRound, update: Model, weight: int) -> bool:
         for tries_left in reversed(range(_TRIES_WITH_A_CHANGING_UPDATE)):
             try:
                 return self._begin_and_send(round_, update, weight)
@@ -190,15 +226,14 @@ class RemoteClient(RootConnection):
                 if not tries_left and self.job.privacy is None:
                     raise
                 log.warning("falkor_torch: starting again with new masks, as %s", error)
+        return self._send_zeros(round_)
+
+    def _send_zeros(self, round_: OpenRound) -> bool:
         log.error("falkor_torch: sending zeros to round %d", round_.number)
         return self._begin_and_send(round_, {}, weight=0)
 
-    def result(self, round_: OpenRound, *, timeout: float | None = None) -> Result:
-        """Wait for a round's result. The root keeps only its latest."""
-        check_type("round_", round_, OpenRound)
-        return self._result(round_.number, timeout)
-
     def _begin_and_send(self, round_: OpenRound, update: Model, weight: int) -> bool:
+        assert round_._round is not None
         upload = self._client.begin(round_._round, update, weight)
         if round_ is self._owed:
             self._owed = None
@@ -207,9 +242,15 @@ class RemoteClient(RootConnection):
     def _send_what_is_owed(self) -> None:
         """The root picks the model, and can make a failure of training depend on one record."""
         if round_ := self._owed:
-            self._owed = None
             log.warning("falkor_torch: sending zeros, as round %d has had no update", round_.number)
-            self.submit(round_, {}, weight=0)
+            try:
+                self.submit(round_, {}, weight=0)
+            except ProtocolError as error:
+                # Ranks that do not yet know of each other all send zeros, and one upload will do.
+                if str(another_upload_counts(self.identity.id, round_.number)) not in str(error):
+                    raise
+            finally:
+                self._owed = None
 
     async def _join(self, caller: Caller) -> None:
         for enrolment in self._client.enrolments():
@@ -259,7 +300,7 @@ class RemoteClient(RootConnection):
         log.warning("falkor_torch: the update was not counted: %s", refusal)
         return False
 
-    async def _next_round(self, caller: Caller) -> OpenRound | None:
+    async def _next_round(self, caller: Caller) -> _FetchedRound | None:
         while True:
             if not self._joined:
                 await self._join(caller)
@@ -292,7 +333,7 @@ class RemoteClient(RootConnection):
                 self._last_leaf = None
         return Invitation.from_bytes(await self._ask_root(caller, "GET", path, limit=limit))
 
-    async def _fetch_model(self, caller: Caller, invitation: Invitation) -> OpenRound:
+    async def _fetch_model(self, caller: Caller, invitation: Invitation) -> _FetchedRound:
         number, leaf = invitation.number, invitation.leaf
         if not invitation.tickets:
             raise GoneError("it has no tickets, so a server could answer it twice")
@@ -309,7 +350,7 @@ class RemoteClient(RootConnection):
         self._last_leaf = leaf
         return self._open_round(invitation, blob)
 
-    def _open_round(self, invitation: Invitation, blob: Blob) -> OpenRound:
+    def _open_round(self, invitation: Invitation, blob: Blob) -> _FetchedRound:
         if digest_of(blob) != invitation.context:
             raise ProtocolError(
                 f"the model that came is not the one that round {invitation.number} is bound to; "
@@ -317,7 +358,7 @@ class RemoteClient(RootConnection):
             )
         model = TensorFile.open(ModelHead, blob)
         round_ = invitation.round_of(self.job, model.snapshot)
-        return OpenRound(invitation.number, model.state_dict(), round_, invitation.leaf)
+        return _FetchedRound(round_, invitation.leaf, model)
 
     def _policy(
         self,

@@ -4,6 +4,8 @@ import asyncio
 import secrets
 from collections.abc import Collection
 
+import torch.distributed as dist
+
 from falkor_torch.aggregation import Job, Result
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.round_id import MAX_NUMBER
@@ -31,12 +33,20 @@ class Coordinator(RootConnection):
         identity: The identity of the job's coordinator, or its file. The root has the same.
         root: The root's `host:port`.
         patience: For how many seconds to retry a service that cannot be reached.
+        group: The ranks that are this coordinator together, and all make the same calls. By
+            default, those of the first sharded model that it is given.
     """
 
     def __init__(
-        self, job: Job | File, identity: Identity | File, root: str, *, patience: float = 600
+        self,
+        job: Job | File,
+        identity: Identity | File,
+        root: str,
+        *,
+        patience: float = 600,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
-        super().__init__(job, identity, root, patience=patience)
+        super().__init__(job, identity, root, patience=patience, group=group)
         if self.identity.public != self.job.coordinator:
             raise ArgumentError(f"{self.identity} is not the job's coordinator; use the root's")
 
@@ -86,28 +96,10 @@ class Coordinator(RootConnection):
         if clients is not None:
             chosen = ClientSet.of(clients).packed
             checked_integer("the number of clients", len(clients), job.min_clients, MAX_NUMBER)
-        file = write_model(model).blob
-        digest = digest_of(file).hex()
-        query = f"count={count or 0}&milliseconds={milliseconds}&model={digest}"
-        query += f"&token={secrets.token_hex(16)}"
-
-        async def open_(caller: Caller) -> int:
-            new = (await self._status(caller)).number + 1 if number is None else number
-            what = f"falkor_torch: the model of round {new}"
-            path, size = f"/models/{digest}?size={file.size}", file.size
-            upload = Sending(self._root(caller), path, size, file.piece_at, Progress(what))
-
-            async def send_and_open() -> None:
-                await self._complete(upload, FaultLog(f"{what} has not been sent: "))
-                await self._ask_root(caller, "PUT", f"/rounds/{new}?{query}", [chosen])
-
-            try:
-                await send_and_open()
-            except GoneError:  # the root has lost the model meanwhile
-                await send_and_open()
-            return new
-
-        return self._block(open_)
+        terms = f"count={count or 0}&milliseconds={milliseconds}"
+        return self._ranks.run_on(
+            model, "open a round", lambda seen: self._open_round(seen, terms, chosen, number)
+        )
 
     def result(self, number: int | None = None, *, timeout: float | None = None) -> Result:
         """Wait for a round, by default the latest. It waits for a server that is away.
@@ -136,11 +128,14 @@ class Coordinator(RootConnection):
 
     def status(self) -> Status:
         """Return how the latest round stands, and which funnels are alive."""
-        return self._block(self._status)
+        return Status.from_bytes(
+            self._ranks.fetch("get the status", lambda: self._block(self._status).to_bytes())
+        )
 
     def enrolled(self) -> ClientSet:
         """Return the ids of the clients that every server has enrolled."""
-        return self._block(self._enrolled)
+        packed = self._ranks.fetch("list the clients", lambda: self._block(self._enrolled).packed)
+        return ClientSet(bytes(packed))
 
     def wait_for(self, *, clients: int = 0, funnels: int = 0, timeout: float | None = None) -> None:
         """Return once so many clients are enrolled, and so many funnels are below the root."""
@@ -153,7 +148,30 @@ class Coordinator(RootConnection):
             while (found := len(await self._enrolled(caller))) < clients:
                 await asyncio.sleep(_POLL_SECONDS + found / 10**4)  # a long list costs more
 
-        self._block(wait, timeout)
+        self._block_together("wait for clients", wait, timeout)
+
+    def _open_round(self, model: Model, terms: str, chosen: bytes, number: int | None) -> int:
+        file = write_model(model).blob
+        digest = digest_of(file).hex()
+        query = f"{terms}&model={digest}&token={secrets.token_hex(16)}"
+
+        async def open_(caller: Caller) -> int:
+            new = (await self._status(caller)).number + 1 if number is None else number
+            what = f"falkor_torch: the model of round {new}"
+            path, size = f"/models/{digest}?size={file.size}", file.size
+            upload = Sending(self._root(caller), path, size, file.piece_at, Progress(what))
+
+            async def send_and_open() -> None:
+                await self._complete(upload, FaultLog(f"{what} has not been sent: "))
+                await self._ask_root(caller, "PUT", f"/rounds/{new}?{query}", [chosen])
+
+            try:
+                await send_and_open()
+            except GoneError:  # the root has lost the model meanwhile
+                await send_and_open()
+            return new
+
+        return self._block(open_)
 
     def _latest(self) -> int:
         if (number := self.status().number) < 0:
@@ -161,7 +179,7 @@ class Coordinator(RootConnection):
         return number
 
     def _command(self, path: str) -> None:
-        self._block(lambda caller: self._ask_root(caller, "POST", path))
+        self._block_together(f"post {path}", lambda caller: self._ask_root(caller, "POST", path))
 
     async def _status(self, caller: Caller) -> Status:
         return Status.from_bytes(await self._ask_root(caller, "GET", "/status", limit=sizes.TREE))

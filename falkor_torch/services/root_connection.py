@@ -7,6 +7,8 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias, TypeVar
 
+import torch.distributed as dist
+
 from falkor_torch.aggregation import Job, Result
 from falkor_torch.crypto import Identity
 from falkor_torch.errors import (
@@ -24,6 +26,7 @@ from falkor_torch.network.remote import Caller, Remote
 from falkor_torch.network.retries import FaultLog, Patience, persist
 from falkor_torch.network.transfers import Progress, Receiving, Transfer
 from falkor_torch.services import sizes
+from falkor_torch.services.ranks import PartyRanks
 from falkor_torch.services.tensor_files import ResultHead, TensorFile, digest_of
 from falkor_torch.storage import files
 from falkor_torch.storage.blobs import scratch
@@ -39,7 +42,13 @@ class RootConnection:
     """A party that runs no service."""
 
     def __init__(
-        self, job: Job | File, identity: Identity | File, root: str, *, patience: float = 600
+        self,
+        job: Job | File,
+        identity: Identity | File,
+        root: str,
+        *,
+        patience: float = 600,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         self.job, self.identity = loaded(Job, job), loaded(Identity, identity)
         check_type("job", self.job, Job)
@@ -49,6 +58,14 @@ class RootConnection:
         self._root_key = self.job.coordinator
         self._root_address = Address.parse(root)
         self._patience = checked_seconds("patience", patience)
+        party = f"{self.identity.id.hex()} in the job {self.job.digest.hex()[:16]}"
+        self._ranks = PartyRanks(party, group)
+
+    def _block_together(
+        self, call: str, work: Callable[[Caller], Awaitable[T]], timeout: float | None = None
+    ) -> T | None:
+        """Block on the party's first rank, for which the others wait, and then return None."""
+        return self._ranks.run(call, lambda: self._block(work, timeout))
 
     def _block(self, work: Callable[[Caller], Awaitable[T]], timeout: float | None = None) -> T:
         """Connections last for one call, so nothing is left open while the user trains."""
@@ -104,7 +121,9 @@ class RootConnection:
         return file
 
     def _result(self, number: int, timeout: float | None) -> Result:
-        file = self._block(lambda caller: self._fetch_result(caller, number), timeout)
+        fetch = functools.partial(self._fetch_result, number=number)
+        fetched = self._block_together(f"get the result of round {number}", fetch, timeout)
+        file = self._ranks.copy(ResultHead, fetched)
         return file.head.result(file.state_dict())
 
     def __repr__(self) -> str:

@@ -129,7 +129,7 @@ class Layout:
     def arrange(self, update: Model) -> list[Source]:
         """Return an update's tensors in order, if it has exactly this layout."""
         update = in_step(tensors_of(update))
-        if self._names != set(update):
+        if update.keys() != self._names:
             raise EncodingError(self._describe_wrong_keys(update))
         tensors: list[Source] = []
         in_memory: dict[str, Tensor] = {}
@@ -239,18 +239,16 @@ def readable(name: str, tensor: object) -> Source:
         if is_dtensor(tensor):
             readable(name, local_of(tensor))
             return ShardedTensor(name, tensor)
-    if not isinstance(tensor, Tensor):
-        raise EncodingError(
-            f"{name!r} is of type {type(tensor).__name__}, not a tensor; "
-            "convert it with torch.as_tensor, or leave it out"
-        )
-    if type(tensor) is not Tensor and (
-        torch.nn.parameter.is_lazy(tensor) or hasattr(tensor, "__tensor_flatten__")
-    ):
-        raise EncodingError(
-            f"{name!r} is a {type(tensor).__name__}, which holds no plain values; "
-            "run a lazy model once, or convert the tensor to a plain one, first"
-        )
+        if not isinstance(tensor, Tensor):
+            raise EncodingError(
+                f"{name!r} is of type {type(tensor).__name__}, not a tensor; "
+                "convert it with torch.as_tensor, or leave it out"
+            )
+        if torch.nn.parameter.is_lazy(tensor) or hasattr(tensor, "__tensor_flatten__"):
+            raise EncodingError(
+                f"{name!r} is a {type(tensor).__name__}, which holds no plain values; "
+                "run a lazy model once, or convert the tensor to a plain one, first"
+            )
     if tensor.layout != torch.strided or tensor.is_nested:
         raise EncodingError(f"{name!r} is sparse or nested; convert it, as with .to_dense()")
     if tensor.dtype not in _DTYPE_NAMES:

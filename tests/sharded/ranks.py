@@ -292,6 +292,23 @@ def counting_uploads():
         yield paths
 
 
+@contextlib.contextmanager
+def breaking_once():
+    """The first long transfer is cut off in the middle, and has to read some ranges again."""
+    pieces, cuts = Sending._from, []
+
+    async def broken(self, offset):
+        async for piece in pieces(self, offset):
+            offset += len(piece)
+            if not cuts and offset > self._size / 2:
+                cuts.append(offset)
+                raise ft.NetworkError("cut off")
+            yield piece
+
+    with mock.patch.object(Sending, "_from", broken):
+        yield cuts
+
+
 def the_documented_loops():
     """Ranks 0 and 1 are the coordinator, and ranks 2 and 3 a client."""
     deployment, mesh, other = Deployment("large"), GRID["inner"], whole_net(1).state_dict()
@@ -302,7 +319,7 @@ def the_documented_loops():
             states.append(gathered(net.state_dict(), first, mesh.get_group()))
 
     redistribute = DTensor.redistribute
-    with only_by_range(), counting_uploads() as uploads:
+    with only_by_range(), counting_uploads() as uploads, breaking_once() as cuts:
         if RANK < 2:
             coordinator = deployment.coordinator()
             coordinator.wait_for(clients=2, timeout=600)
@@ -321,7 +338,7 @@ def the_documented_loops():
                 train(net, round_.number)
                 note()
                 assert client.submit(round_, net.state_dict(), weight=3)
-    assert len(uploads) == (2 if first == RANK else 0)
+    assert (len(uploads), len(cuts)) == ((2, 1) if first == RANK else (0, 0))
     everyones = [None] * 4
     dist.all_gather_object(everyones, states if RANK in (1, 3) else None)
     coordinators, clients = everyones[1], everyones[3]

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 SMALL_BYTES = 2**16  # a connection's own buffers hold as much
 PIECE_BYTES = 2**18
+READ_AHEAD_BYTES = 2**19  # a stream holds twice this before it stops reading
 _BATCH_BYTES = 2**20  # a thread takes so much at a time,
 _BATCH_SECONDS = 0.1  # or what has come in so long
 
@@ -60,7 +61,9 @@ class Pace:
         self._bytes += size
         seconds = size * self._sharers() / self._least_rate if self._least_rate else 0
         self._due += seconds
-        self._expire_at(min(self._due, self._now() + self._idle_seconds + queued * seconds))
+        moment = min(self._due, self._now() + self._idle_seconds + queued * seconds)
+        if not 0 <= moment - (self._timeout.when() or 0) < _BATCH_SECONDS / 10:  # timers are dear
+            self._expire_at(moment)
 
     def interrupt(self, reason: str) -> None:
         """End it now."""
@@ -119,7 +122,7 @@ class Body:
         return buffer
 
     async def pour(
-        self, write: Callable[[bytearray], None], claim: Callable[[int], None] = lambda size: None
+        self, write: Callable[[list[bytes]], None], claim: Callable[[int], None] = lambda size: None
     ) -> None:
         """Hand them in order to a function in another thread: after a cut, all that have come.
 
@@ -137,7 +140,7 @@ class Body:
             if taken := batch[:]:
                 batch.clear()
                 claim(sum(map(len, taken)))
-                writing = loop.run_in_executor(None, lambda: write(bytearray().join(taken)))
+                writing = loop.run_in_executor(None, write, taken)
 
         try:
             while self._left:

@@ -29,6 +29,7 @@ class Caller:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3, socket_factory=_socket),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,
+            read_bufsize=bodies.READ_AHEAD_BYTES,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 

@@ -91,7 +91,11 @@ class Service:
     async def listening(self, listener: socket.socket) -> AsyncIterator[None]:
         """Serve inside the block, and close the socket after it."""
         runner = web.AppRunner(
-            self.app, access_log=None, auto_decompress=False, shutdown_timeout=_STOP_SECONDS / 2
+            self.app,
+            access_log=None,
+            read_bufsize=bodies.READ_AHEAD_BYTES,
+            auto_decompress=False,
+            shutdown_timeout=_STOP_SECONDS / 2,
         )
         await runner.setup()
         assert runner.server is not None

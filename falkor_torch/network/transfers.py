@@ -9,6 +9,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from typing_extensions import override
@@ -91,6 +92,7 @@ class Sending(Transfer[None]):
         super().__init__(remote, path, progress)
         self._size = size
         self._read = read
+        self._thread = ThreadPoolExecutor(1)  # each thread keeps memory that it has used
         self._furthest = 0
         self._is_first = True
 
@@ -109,8 +111,11 @@ class Sending(Transfer[None]):
         await self._remote.send(self._path_from(offset), self._size - offset, self._from(offset))
 
     async def _from(self, offset: int) -> AsyncIterator[memoryview]:
+        loop = asyncio.get_running_loop()
         while offset < self._size:
-            for piece in bodies.pieces([await asyncio.to_thread(self._read, offset)]):
+            for piece in bodies.pieces(
+                [await loop.run_in_executor(self._thread, self._read, offset)]
+            ):
                 yield piece
                 offset += len(piece)
                 self._note(offset, self._size)
@@ -150,10 +155,11 @@ class Receiving(Transfer[Blob]):
             blob = self._into = self._into if isinstance(self._into, Blob) else self._into(size)
             self._limit = size
 
-            def append(data: bytearray) -> None:
+            def append(pieces: list[bytes]) -> None:
                 nonlocal offset
-                blob.write(data, offset)
-                offset += len(data)
+                for piece in pieces:
+                    blob.write(piece, offset)
+                    offset += len(piece)
                 self._note(offset, size)
 
             await body.pour(append)

@@ -23,11 +23,11 @@ from falkor_torch.network.transfers import OFFSET_BYTES
 from falkor_torch.ops.payload import CHECKSUMS_BYTES
 from falkor_torch.services.routes import number_in
 from falkor_torch.services.vector_bodies import tail_offset
-from falkor_torch.storage.blobs import CACHED_BYTES, FileBlob
+from falkor_torch.storage.blobs import FileBlob
+from falkor_torch.storage.direct import BLOCK_BYTES, CACHED_BYTES, DirectFile, joined
 from falkor_torch.storage.files import reporting_errors
 
 _ABANDONED_SECONDS = 120  # after which a body goes, if its room is wanted
-_WRITE_BEHIND_BYTES = 2**24
 _HEX_ID = "[0-9a-f]" * 32
 
 
@@ -52,27 +52,36 @@ class _Stage:
         self._checked = 0
         self._lock = threading.Lock()  # a write may outlast the request that began it
 
-    def writer(self, size: int) -> Callable[[bytearray], None]:
+    def writer(self, size: int) -> Callable[[list[bytes]], None]:
         """Open the file, and return what takes the rest of a body of `size` bytes."""
         with self._lock:
-            file, position, spare = FileBlob.open(self.path, writable=True), self.size, b""
+            file, position, spare = (
+                (DirectFile if self._end_of_words else FileBlob).open(self.path, writable=True),
+                self.size,
+                b"",
+            )
             for piece in file.pieces(self._checked, min(self.size, self._end_of_words)):
                 self._check(piece)
 
-        def write(data: bytearray) -> None:
+        def write(pieces: list[bytes]) -> None:
             nonlocal position, spare
-            data[:0] = spare
-            usable = len(data) - (
-                0 if position + len(data) == size else len(data) % wire.WORD_BYTES
+            data = joined([spare, *pieces])
+            end = position + len(data)
+            usable = max(
+                len(data)
+                - (
+                    0
+                    if end == size
+                    else end % (BLOCK_BYTES if end > CACHED_BYTES else wire.WORD_BYTES)
+                ),
+                0,
             )
-            piece, spare = memoryview(data)[:usable], bytes(data[usable:])
+            piece, spare = data[:usable], bytes(data[usable:])
             with self._lock:
                 if position == self.size:
                     file.write(piece, position)
                     self._check(piece[: max(self._end_of_words - position, 0)])
                     self.size += usable
-            if position > CACHED_BYTES and position % _WRITE_BEHIND_BYTES < usable:
-                file.uncache(CACHED_BYTES, position)
             position += usable
 
         return write

@@ -18,7 +18,6 @@ from falkor_torch import wire
 from falkor_torch.errors import StoreError
 
 IN_MEMORY_BYTES = 2**26  # a copy of anything larger goes to the disk
-CACHED_BYTES = 2**27  # the start of a vector that is left in the system's cache
 _PIECE_BYTES = 2**20
 
 
@@ -107,7 +106,7 @@ class FileBlob(Blob):
     def __init__(self, descriptor: int, name: str, cure: str) -> None:
         self.descriptor = descriptor
         self.name = name
-        self._cure = cure
+        self.cure = cure
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
@@ -134,7 +133,7 @@ class FileBlob(Blob):
 
     @override
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        with _reporting_errors("read", self.name, self._cure):
+        with _reporting_errors("read", self.name, self.cure):
             while buffer:
                 if not (size := os.preadv(self.descriptor, [buffer], offset)):
                     raise DamagedError(f"{self.name} is damaged: it ends too early")
@@ -143,7 +142,7 @@ class FileBlob(Blob):
     @override
     def write(self, data: wire.Buffer, offset: int) -> None:
         left = memoryview(data)
-        with _reporting_errors("write", self.name, self._cure):
+        with _reporting_errors("write", self.name, self.cure):
             while left:
                 size = os.pwrite(self.descriptor, left, offset)
                 left, offset = left[size:], offset + size
@@ -159,19 +158,12 @@ class FileBlob(Blob):
 
     @override
     def truncate(self, size: int) -> None:
-        with _reporting_errors("write", self.name, self._cure):
+        with _reporting_errors("write", self.name, self.cure):
             os.ftruncate(self.descriptor, size)
-
-    def uncache(self, start: int, stop: int) -> None:
-        """Start writing a range out, and have the system drop what it has written of it.
-
-        A huge file that is read once would otherwise push all else out of memory, for nothing.
-        """
-        os.posix_fadvise(self.descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
         """Return once all that was written is on the disk."""
-        with _reporting_errors("write", self.name, self._cure):
+        with _reporting_errors("write", self.name, self.cure):
             os.fdatasync(self.descriptor)
 
 

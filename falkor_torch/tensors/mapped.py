@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 _BLOCK_BYTES = 2**23
+_SPAN_BYTES = 2**21  # the most that the system maps at a touch
+_SPANS_KEPT = 4
+_COMPARED_BYTES = 2**18  # which stay in the cache
 
 
 class FileMapping:
@@ -31,6 +34,7 @@ class FileMapping:
         self._file = file
         self._map = file.map(mmap.ACCESS_COPY)
         self._bytes = np.frombuffer(self._map, np.uint8)
+        self._used: set[int] = set()
 
     def tensor(self, stored: StoredTensor) -> "MappedTensor":
         """Return one of the file's tensors, which must be aligned and not empty."""
@@ -41,14 +45,23 @@ class FileMapping:
         return mapped
 
     def release(self, used: Tensor) -> None:
-        """Give back the pages under a tensor, unless they hold something that the file does not."""
+        """Soon give back the pages around a tensor, unless they hold what the file does not."""
         first = used.data_ptr() - self._bytes.ctypes.data
-        if not (used.is_cpu and 0 <= first < len(self._bytes)):
-            return
-        start, stop = first - first % mmap.PAGESIZE, first + used.nbytes
-        pages = self._bytes[start : stop + -stop % mmap.PAGESIZE]
-        if np.array_equal(pages, self._file.read(start, len(pages))):
-            self._map.madvise(mmap.MADV_DONTNEED, start, len(pages))
+        if used.is_cpu and 0 <= first < len(self._bytes):
+            end = min(first + used.nbytes, len(self._bytes))
+            self._used.update(range(first - first % _SPAN_BYTES, end, _SPAN_BYTES))
+        if len(self._used) > _SPANS_KEPT:
+            spans, self._used = self._used, set()
+            for start in filter(self._is_unchanged, spans):
+                self._map.madvise(mmap.MADV_DONTNEED, start, _SPAN_BYTES)
+
+    def _is_unchanged(self, start: int) -> bool:
+        span = self._bytes[start:][:_SPAN_BYTES]
+        for offset in range(0, len(span), _COMPARED_BYTES):
+            mine = span[offset:][:_COMPARED_BYTES]
+            if not np.array_equal(mine, self._file.read(start + offset, len(mine))):
+                return False
+        return True
 
 
 class LoadableTensor(Tensor):

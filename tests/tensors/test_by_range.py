@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import mmap
 import pickle
 
 import pytest
@@ -95,6 +96,7 @@ def in_a_file(monkeypatch):
     """Return a module, and the file of another of its kind."""
     monkeypatch.setattr(blobs, "IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(mapped, "_BLOCK_BYTES", 5000)
+    monkeypatch.setattr(mapped, "_SPAN_BYTES", mmap.PAGESIZE)
 
     def module():
         layers = torch.nn.Conv2d(16, 32, 3), torch.nn.BatchNorm2d(32), torch.nn.Linear(99, 77)

@@ -82,10 +82,16 @@ class Root:
         state, job = self._state, self.funnel.job
         path = models.path_of(coordinator, opening.context.hex())
         file = FileBlob.open(path) if path.exists() else None
-        if file is None or await asyncio.to_thread(digest_of, file) != opening.context:
-            models.drop(coordinator)
-            raise GoneError("it lacks the round's model, or its copy is damaged")
-        model_hash, metadata = await asyncio.to_thread(self._checked_model, file)
+        if file is None:
+            raise self._lacks_model(models, coordinator)
+        checking = self.funnel.on_sections(self._checked_model, file)
+        digest, _ = await asyncio.gather(
+            asyncio.to_thread(digest_of, file), asyncio.wait([checking])
+        )
+        if digest != opening.context:
+            checking.exception()  # which the damage explains
+            raise self._lacks_model(models, coordinator)
+        model_hash, metadata = checking.result()
         self.funnel.files.vouch(file, opening.context)
         await self._let_children_report()
         # In the committer's order, as new tickets would cancel those of a round that is opening.
@@ -116,6 +122,10 @@ class Root:
         )
         await self.funnel.committer.commit(lambda: state.open(plan))
         models.release(coordinator)
+
+    def _lacks_model(self, models: Staging, coordinator: bytes) -> GoneError:
+        models.drop(coordinator)
+        return GoneError("it lacks the round's model, or its copy is damaged")
 
     def _checked_model(self, file: FileBlob) -> tuple[bytes, str]:
         """Refuse a model that the clients would. Return its hash, and its modules' versions."""

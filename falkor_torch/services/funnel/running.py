@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from falkor_torch.aggregation.cohort import MEMBER_BYTES
 from falkor_torch.aggregation.needs import LEAST_STAGED, needs_of
@@ -23,6 +25,8 @@ from falkor_torch.services.staging import Staging
 from falkor_torch.services.vector_bodies import tail_offset
 from falkor_torch.storage import space
 from falkor_torch.storage.blobs import DamagedError, FileBlob
+
+T = TypeVar("T")
 
 _TERMS_TO_MERGE = 16  # so a merge writes a sixteenth as much as the uploads did
 _MOST_TERMS_IN_A_MERGE = 64
@@ -56,9 +60,14 @@ class RunningFunnel:
         self.setback = ""
         self._vector_bytes = tail_offset(self.job.words)
         self._staging_limit = self._measure_staging_limit()
+        self._section_thread = ThreadPoolExecutor(1)
         self._wants_room = False
         self._shown = self._stage_of_round()
         self._news, self._turn = asyncio.Event(), asyncio.Event()
+
+    def on_sections(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        """Run in the one thread for such work, as each thread keeps memory that it has used."""
+        return asyncio.get_running_loop().run_in_executor(self._section_thread, work, *arguments)
 
     def announce(self) -> None:
         """Wake all who are in `until`."""
@@ -152,7 +161,7 @@ class RunningFunnel:
                 store.adopt(merged, old)
 
         try:
-            merged = await asyncio.to_thread(old.write, path, is_wanted)
+            merged = await self.on_sections(old.write, path, is_wanted)
             await self.committer.use_store(adopt)
         except DamagedError as error:
             if is_wanted():  # or its files went with their round

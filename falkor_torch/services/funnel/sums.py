@@ -8,7 +8,8 @@ from torch import Tensor
 from falkor_torch import ops, wire
 from falkor_torch.encoding import Section
 from falkor_torch.services.staging import Staged
-from falkor_torch.storage.blobs import CACHED_BYTES, DamagedError, FileBlob
+from falkor_torch.storage.blobs import DamagedError
+from falkor_torch.storage.direct import DirectFile
 
 
 class StoredSum:
@@ -36,14 +37,13 @@ class StoredSum:
 
     def write(self, path: Path, is_wanted: Callable[[], bool] = lambda: True) -> Staged | None:
         """Put the sum in one file, on the disk. Give up as soon as that is not wanted."""
-        file, checksums = FileBlob.open(path, writable=True), ops.Checksums()
+        file, checksums = DirectFile.open(path, writable=True), ops.Checksums()
         for section in self.sections:
             if not is_wanted():
                 return None
             words = self.read(section)
             checksums = checksums.plus(ops.fold(words, position=section.start))
             file.write(wire.bytes_of(words), section.start * wire.WORD_BYTES)
-            _uncache(file, section)
         if checksums != self.checksums():
             self.check()
             raise DamagedError(f"a file in {path.parent} was misread; {self._cure}")
@@ -68,18 +68,10 @@ class StoredSum:
     def _read(self, term: Staged, section: Section) -> Tensor:
         try:
             if term.path.exists():
-                file = FileBlob.open(term.path)
-                words = file.words(*section)
-                _uncache(file, section)
-                return words
+                return DirectFile.open(term.path).words(*section)
         except DamagedError:
             pass
         raise self._damaged(term)
 
     def _damaged(self, term: Staged) -> DamagedError:
         return DamagedError(f"{term.path} is damaged; {self._cure}")
-
-
-def _uncache(file: FileBlob, last: Section) -> None:
-    if (stop := last.stop * wire.WORD_BYTES) > CACHED_BYTES:
-        file.uncache(CACHED_BYTES, stop)

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 from torch import Tensor
 
@@ -24,6 +23,7 @@ from falkor_torch.network.transfers import Progress
 from falkor_torch.services.funnel.draft import DraftMean
 from falkor_torch.services.funnel.running import RunningFunnel
 from falkor_torch.services.funnel.servers import NoteFault, Servers
+from falkor_torch.services.funnel.share_files import ShareFile
 from falkor_torch.services.tensor_files import ModelHead, ResultHead, TensorFile, digest_of
 from falkor_torch.storage import files
 from falkor_torch.storage.blobs import FileBlob
@@ -58,7 +58,9 @@ class _Unmasking:
 
     async def write_step(self) -> FileBlob:
         job, cohort = self._job, self._cohort
-        await asyncio.to_thread(self._sum.check)  # a server commits to the words that it is sent
+        await self._funnel.on_sections(
+            self._sum.check
+        )  # a server commits to the words that it is sent
         shares = await self._servers.outputs(cohort, self._sum, self._note_fault)
 
         def write() -> FileBlob:
@@ -81,7 +83,9 @@ class _Unmasking:
         try:
             return await self._decode(starts)
         except IntegrityError:
-            await asyncio.to_thread(self._sum.check)  # which names the cause, if that lies here
+            await self._funnel.on_sections(
+                self._sum.check
+            )  # which names the cause, if that lies here
             raise
 
     async def _starts(self) -> Starts:
@@ -97,34 +101,34 @@ class _Unmasking:
         codec = self._job.codec
         decoder = MeanDecoder(self._job, len(self._cohort), starts)
         # The weight comes first, as the draft's head has it. A single window has it at its end.
-        first = [codec.counts] if len(codec.sections) > WINDOW_SECTIONS else codec.sections
-        shares = await self._fetch(first)
-        decoder.count(await asyncio.to_thread(self._parts, codec.counts, first, shares))
-        head = ResultHead(self._layout(), self._plan.number, len(self._cohort), decoder.weight)
-        draft = await asyncio.to_thread(DraftMean, self._funnel.store, head, self._cohort, decoder)
-        windows = [
-            codec.sections[index : index + WINDOW_SECTIONS]
-            for index in range(draft.sections, len(codec.sections), WINDOW_SECTIONS)
-        ]
+        is_long = len(codec.sections) > WINDOW_SECTIONS
+        shares = await self._fetch([codec.counts] if is_long else codec.sections, "first")
+        head = await self._funnel.on_sections(self._head, decoder, shares)
+        draft = await self._funnel.on_sections(
+            DraftMean, self._funnel.store, head, self._cohort, decoder
+        )
         progress = Progress(f"unmasking round {self._plan.number}")
 
-        def decode(window: Sequence[Section], shares: list[FileBlob]) -> None:
-            for section in window:
-                draft.add(self._parts(section, window, shares))
-            if window is not windows[-1]:
+        def decode(shares: list[ShareFile]) -> None:
+            for section in self._window(draft.sections):
+                draft.add(self._parts(section, shares))
+            if draft.sections < len(codec.sections):
                 draft.checkpoint()
-                files.discard(self._share_files(window))
-            progress.note(window[-1].stop * WORD_BYTES, codec.whole.stop * WORD_BYTES)
+            progress.note(shares[0].window.stop * WORD_BYTES, codec.whole.stop * WORD_BYTES)
 
-        if first != windows[0]:
-            shares = await self._fetch(windows[0])
-        for window, following in zip(windows, [*windows[1:], None], strict=True):
-            decoding = asyncio.create_task(asyncio.to_thread(decode, window, shares))
+        if is_long:
+            shares = await self._fetch_window(draft.sections)
+        for first in range(draft.sections, len(codec.sections), WINDOW_SECTIONS):
+            decoding = self._funnel.on_sections(decode, shares)
             try:
-                shares = await self._fetch(following) if following else []
+                shares = await self._fetch_window(first + WINDOW_SECTIONS)
             finally:
                 await asyncio.shield(decoding)  # no thread may write on after this has ended
         return draft.file
+
+    def _head(self, decoder: MeanDecoder, shares: list[ShareFile]) -> ResultHead:
+        decoder.count(self._parts(self._job.codec.counts, shares))
+        return ResultHead(self._layout(), self._plan.number, len(self._cohort), decoder.weight)
 
     def _layout(self) -> Layout:
         """A job from safetensors files knows no modules' versions, and takes the model's."""
@@ -133,18 +137,27 @@ class _Unmasking:
             return dataclasses.replace(layout, metadata=self._plan.metadata)
         return layout
 
-    async def _fetch(self, window: Sequence[Section]) -> list[FileBlob]:
-        blobs = [FileBlob.open(path, writable=True) for path in self._share_files(window)]
+    def _window(self, first: int) -> Sequence[Section]:
+        return self._job.sections[first : first + WINDOW_SECTIONS]
+
+    async def _fetch_window(self, first: int) -> list[ShareFile]:
+        """Two files of each server take turns."""
+        window = self._window(first)
+        return await self._fetch(window, str(first // WINDOW_SECTIONS % 2)) if window else []
+
+    async def _fetch(self, window: Sequence[Section], name: str) -> list[ShareFile]:
         span = Section(window[0].start, window[-1].stop)
-        await self._servers.shares(self._cohort, span, blobs, self._note_fault)
-        return blobs
+        shares = [
+            ShareFile(self._folder / f"share-{index}-{name}", self._cohort.digest, span)
+            for index in range(len(self._job.servers))
+        ]
+        await self._servers.shares(self._cohort, span, shares, self._note_fault)
+        return shares
 
-    def _parts(
-        self, section: Section, window: Sequence[Section], shares: list[FileBlob]
-    ) -> list[Tensor]:
-        start, stop = (word - window[0].start for word in section)
-        return [self._sum.read(section), *(share.words(start, stop) for share in shares)]
-
-    def _share_files(self, window: Sequence[Section]) -> list[Path]:
-        name = f"{self._plan.number}-{window[0].start}-{window[-1].stop}"
-        return [self._folder / f"share-{index}-{name}" for index in range(len(self._job.servers))]
+    def _parts(self, section: Section, shares: list[ShareFile]) -> list[Tensor]:
+        """The shares are added up here, so that memory does not grow with the servers."""
+        start, stop = (word - shares[0].window.start for word in section)
+        words = self._sum.read(section)
+        for share in shares[1:]:
+            ops.fold(share.words(start, stop), words)
+        return [words, shares[0].words(start, stop)]

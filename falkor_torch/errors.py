@@ -25,6 +25,10 @@ class DropoutError(ProtocolError):
     """A party program was aborted, since too few of its peers answered."""
 
 
+class ConflictError(ProtocolError):
+    """A client's upload was refused, since another of the same client counts."""
+
+
 class BudgetError(ProtocolError):
     """A round was refused, since it would spend more privacy than is left."""
 

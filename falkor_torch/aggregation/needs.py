@@ -36,7 +36,7 @@ def needs_of(job: Job, model: int | None = None) -> dict[str, Needs]:
     root_disk = funnel_disk + 2 * result + 2 * servers * min(window, share)
     needs = {
         "client": Needs(WORKING_MEMORY, 2 * _on_disk(model), model, vector),
-        "coordinator": Needs(WORKING_MEMORY, _on_disk(model) + 2 * _on_disk(result), result, model),
+        "coordinator": Needs(WORKING_MEMORY, 2 * _on_disk(result), result, model),
         "root": Needs(WORKING_MEMORY, root_disk, model + servers * share, result, (vector, model)),
         "funnel": Needs(WORKING_MEMORY, funnel_disk, model, vector, (vector, model)),
         "server": Needs(WORKING_MEMORY, 0, 0, share),

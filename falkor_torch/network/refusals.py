@@ -4,6 +4,7 @@ import re
 
 from falkor_torch.errors import (
     BudgetError,
+    ConflictError,
     FalkorError,
     IntegrityError,
     NetworkError,
@@ -45,6 +46,7 @@ class BusyError(NetworkError):
 _ERRORS: dict[int, type[FalkorError]] = {
     403: ForbiddenError,
     408: TooSlowError,
+    409: ConflictError,
     421: MovedOnError,
     410: GoneError,
     413: TooLongError,

@@ -15,7 +15,14 @@ from falkor_torch.aggregation import Client, Job, Result, Round, Spending
 from falkor_torch.aggregation.chunked import ChunkedUpload, UpdateChangedError
 from falkor_torch.crypto import Identity, PublicIdentity
 from falkor_torch.encoding import Model, StateDict
-from falkor_torch.errors import ArgumentError, FalkorError, NetworkError, ProtocolError, check_type
+from falkor_torch.errors import (
+    ArgumentError,
+    ConflictError,
+    FalkorError,
+    NetworkError,
+    ProtocolError,
+    check_type,
+)
 from falkor_torch.network import Address
 from falkor_torch.network.refusals import BusyError, GoneError, MovedOnError
 from falkor_torch.network.remote import Caller, Remote
@@ -245,10 +252,8 @@ class RemoteClient(RootConnection):
             log.warning("falkor_torch: sending zeros, as round %d has had no update", round_.number)
             try:
                 self.submit(round_, {}, weight=0)
-            except ProtocolError as error:
-                # Ranks that do not yet know of each other all send zeros, and one upload will do.
-                if str(another_upload_counts(self.identity.id, round_.number)) not in str(error):
-                    raise
+            except ConflictError:  # ranks that do not yet know of each other all send zeros
+                pass
             finally:
                 self._owed = None
 

@@ -19,7 +19,7 @@ from falkor_torch.network.transfers import Progress, Sending
 from falkor_torch.services import sizes
 from falkor_torch.services.messages import Status
 from falkor_torch.services.root_connection import File, RootConnection, checked_seconds
-from falkor_torch.services.tensor_files import digest_of, write_model
+from falkor_torch.services.tensor_files import FileBytes, digest_of
 
 _MAX_DEADLINE_SECONDS = 10**9
 _POLL_SECONDS = 0.25
@@ -151,7 +151,7 @@ class Coordinator(RootConnection):
         self._block_together("wait for clients", wait, timeout)
 
     def _open_round(self, model: Model, terms: str, chosen: bytes, number: int | None) -> int:
-        file = write_model(model).blob
+        file = FileBytes.of_model(model)
         digest = digest_of(file).hex()
         query = f"{terms}&model={digest}&token={secrets.token_hex(16)}"
 

@@ -10,7 +10,7 @@ from falkor_torch.aggregation import Job, Round, Ticket
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.round_id import MAX_NUMBER, VERSION_1, RoundId
 from falkor_torch.encoding import Model
-from falkor_torch.errors import ProtocolError
+from falkor_torch.errors import ConflictError, ProtocolError
 from falkor_torch.network import Address
 from falkor_torch.wire import Buffer
 
@@ -236,9 +236,9 @@ class Checkpoint(JsonMessage):
     crc32: int = 0
 
 
-def another_upload_counts(client: bytes, number: int) -> ProtocolError:
+def another_upload_counts(client: bytes, number: int) -> ConflictError:
     """Return the refusal of a client's second upload."""
-    return ProtocolError(
+    return ConflictError(
         f"client {client.hex()} has already sent a different upload for round {number}, and that "
         "one counts; go on to the next round"
     )

@@ -6,11 +6,14 @@ tensor starts at a multiple of 64 bytes, so that it can be used where it lies.
 
 import itertools
 import json
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, Self, TypeVar
 
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
@@ -18,11 +21,12 @@ from typing_extensions import override
 from falkor_torch import wire
 from falkor_torch.aggregation.result import MeanResult, Result, StepResult
 from falkor_torch.encoding import Layout, Model, tensors_of
-from falkor_torch.storage.blobs import Blob, FileBlob, scratch
-from falkor_torch.tensors import Snapshot, StoredTensor, pieces_of, whole
+from falkor_torch.storage.blobs import Blob, FileBlob
+from falkor_torch.tensors import Snapshot, StoredTensor, elements_of, whole
 from falkor_torch.tensors.mapped import FileMapping, LoadableTensor
 
 _ALIGNMENT = 64
+_PIECE_BYTES = 2**21
 
 
 @dataclass(frozen=True)
@@ -86,11 +90,10 @@ class TensorFile(Generic[H]):
         *self._offsets, self.size = _offsets(head.layout, head_bytes, version)
 
     @classmethod
-    def create(cls, head: H, blob: Blob | None = None) -> Self:
-        """Make room for the tensors, by default in a scratch blob. Any that `blob` has stay."""
+    def create(cls, head: H, blob: Blob) -> Self:
+        """Make room for the tensors. Any that the blob has stay."""
         data = head.to_bytes()
         size = _offsets(head.layout, len(data), head.VERSION)[-1]
-        blob = scratch(size) if blob is None else blob
         blob.write(data, 0)
         blob.truncate(size)
         return cls(blob, head, len(data), head.VERSION)
@@ -107,15 +110,6 @@ class TensorFile(Generic[H]):
     def write(self, entry: int, first_byte: int, values: Tensor) -> None:
         """Write some of one entry's bytes."""
         self.blob.write(wire.bytes_of(values), self._offsets[entry] + first_byte)
-
-    def fill(self, model: Model) -> Self:
-        """Write all tensors."""
-        for entry, tensor in enumerate(self.head.layout.arrange(model)):
-            first_byte = 0
-            for piece in pieces_of(tensor):
-                self.write(entry, first_byte, piece)
-                first_byte += piece.nbytes
-        return self
 
     @cached_property
     def snapshot(self) -> Snapshot:
@@ -138,15 +132,54 @@ class TensorFile(Generic[H]):
         return state
 
 
-def write_model(model: Model) -> TensorFile[ModelHead]:
-    """Copy a model, so that it can be sent again whatever becomes of its tensors."""
-    model = tensors_of(model)
-    return TensorFile.create(ModelHead(Layout.of(model))).fill(model)
+class FileBytes:
+    """The bytes that a file would have, made on demand from a head and its tensors."""
+
+    def __init__(self, head: ModelHead, tensors: Model) -> None:
+        self._head = head.to_bytes()
+        self._tensors = head.layout.arrange(tensors)
+        self._offsets = _offsets(head.layout, len(self._head), head.VERSION)
+        self.size = self._offsets[-1]
+
+    @classmethod
+    def of_model(cls, model: Model) -> Self:
+        """Return those of a global model."""
+        model = tensors_of(model)
+        return cls(ModelHead(Layout.of(model)), model)
+
+    def piece_at(self, offset: int) -> wire.Buffer:
+        """Return a few megabytes."""
+        stop = min(offset + _PIECE_BYTES, self.size)
+        piece = np.zeros(stop - offset, np.uint8).data
+        piece[: max(min(len(self._head), stop) - offset, 0)] = self._head[offset:stop]
+        first, end = (
+            max(bisect_right(self._offsets, offset) - 1, 0),
+            bisect_left(self._offsets, stop),
+        )
+        for tensor, start in zip(self._tensors[first:end], self._offsets[first:end], strict=True):
+            itemsize = tensor.dtype.itemsize
+            low, high = max(offset - start, 0), min(stop - start, tensor.numel() * itemsize)
+            if low < high:
+                data = wire.bytes_of(elements_of(tensor, low // itemsize, -(-high // itemsize)))
+                piece[start + low - offset : start + high - offset] = data[low % itemsize :][
+                    : high - low
+                ]
+        return piece
+
+    def pieces(self) -> Iterator[wire.Buffer]:
+        """Yield all in order."""
+        return map(self.piece_at, range(0, self.size, _PIECE_BYTES))
+
+    def write_to(self, blob: Blob) -> None:
+        """Make them a blob's."""
+        for offset in range(0, self.size, _PIECE_BYTES):
+            blob.write(self.piece_at(offset), offset)
+        blob.truncate(self.size)
 
 
-def digest_of(blob: Blob) -> bytes:
+def digest_of(file: Blob | FileBytes) -> bytes:
     """Return the hash by which a round is bound to its model's file, or a result's is checked."""
-    return wire.sha256(blob.pieces())
+    return wire.sha256(file.pieces())
 
 
 def _in_memory(stored: StoredTensor) -> Tensor:

@@ -59,10 +59,6 @@ class Blob(ABC):
         """Return a range of ring words."""
         return wire.words_of(self.read(start * wire.WORD_BYTES, (stop - start) * wire.WORD_BYTES))
 
-    def piece_at(self, offset: int) -> memoryview:
-        """Return up to a megabyte."""
-        return self.read(offset, min(_PIECE_BYTES, self.size - offset))
-
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         """Yield a range, a megabyte at a time."""
         stop = self.size if stop is None else stop

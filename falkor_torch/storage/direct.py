@@ -21,7 +21,7 @@ CACHED_BYTES = 2**27  # a file's start, and so all of one that is not large
 
 
 class DirectFile(FileBlob):
-    """Whole blocks in aligned memory go straight to and from the disk, if its system can do that."""
+    """Whole blocks in aligned memory go straight to and from the disk, where that can be done."""
 
     _direct: FileBlob | None = None
 

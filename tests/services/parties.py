@@ -18,7 +18,8 @@ from falkor_torch.services.funnel.state import FunnelState
 from falkor_torch.services.funnel.store import FunnelStore
 from falkor_torch.services.messages import Plan
 from falkor_torch.services.staging import Staged
-from falkor_torch.services.tensor_files import digest_of, write_model
+from falkor_torch.services.tensor_files import FileBytes, ModelHead, TensorFile, digest_of
+from falkor_torch.storage.blobs import scratch
 from tests import oracle
 
 MODEL = {"w": torch.zeros(20_000), "steps": torch.tensor(0)}  # past the size of a small body
@@ -98,10 +99,16 @@ def eventually(condition, seconds=60):
         time.sleep(0.02)
 
 
+def write_model(model):
+    data = FileBytes.of_model(model)
+    data.write_to(blob := scratch(data.size))
+    return TensorFile.open(ModelHead, blob)
+
+
 def upload_of(cluster, index, number=0, model=MODEL):
     """For the root's latest round, or one that differs from it in these."""
     plan = cluster.plan() if cluster.processes else Plan(tickets=[bytes(16)] * 2)
-    terms = {"number": number, "context": digest_of(write_model(model).blob)}
+    terms = {"number": number, "context": digest_of(FileBytes.of_model(model))}
     round_ = plan.model_copy(update=terms).round_of(cluster.job, model)
     client = ft.Client(cluster.job, cluster.client_identities[index])
     return client.mask(round_, update(index), index + 1)

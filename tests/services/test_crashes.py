@@ -10,7 +10,7 @@ import pytest
 
 import falkor_torch as ft
 from falkor_torch.services import Coordinator, Phase
-from falkor_torch.services.tensor_files import digest_of, write_model
+from falkor_torch.services.tensor_files import digest_of
 from testbed.cluster import free_port
 from tests.services.parties import (
     CHAIN,
@@ -30,6 +30,7 @@ from tests.services.parties import (
     take_part,
     update,
     upload_of,
+    write_model,
 )
 
 

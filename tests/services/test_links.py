@@ -111,7 +111,7 @@ def test_each_transfer_goes_on_after_its_service_restarts(deploy):
     assert moved(cluster.to_server) < UPLOAD + IN_FLIGHT
 
 
-@pytest.mark.parametrize("victim", ["result", "share-0-*"])
+@pytest.mark.parametrize("victim", ["result", "share-0-1"])
 def test_files_that_a_power_cut_has_spoilt_give_no_wrong_mean(deploy, tmp_path, victim):
     cluster, clients = deploy(2, TEMPLATE, to_server=True)
     cluster.coordinator.open_round(TEMPLATE, deadline=600)
@@ -122,7 +122,7 @@ def test_files_that_a_power_cut_has_spoilt_give_no_wrong_mean(deploy, tmp_path, 
     assert cluster.to_server.struck.wait(120)
     eventually((folder / "checkpoint").exists)
     cluster.kill("root")
-    flip(max(folder.glob(victim)), 10_000 if victim == "result" else 8)
+    flip(folder / victim, 10_000)
     cluster.start("root")
     cluster.to_server.flowing.set()
     assert_is_mean(cluster.coordinator.result(timeout=120), range(2))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import falkor_torch as ft
 from falkor_torch.aggregation.client_set import ClientSet
+from falkor_torch.services import tensor_files
 from falkor_torch.services.funnel.receipts import Receipts
 from falkor_torch.services.messages import (
     Checkpoint,
@@ -22,8 +23,9 @@ from falkor_torch.services.messages import (
     Receipt,
     Status,
 )
-from falkor_torch.services.tensor_files import ModelHead, TensorFile, write_model
+from falkor_torch.services.tensor_files import ModelHead, TensorFile
 from falkor_torch.storage import blobs
+from tests.services.parties import write_model
 
 NODE = Node(id=b"\xff" * 16, parent=bytes(16), address="[::1]:1")
 NOTICES = [
@@ -51,6 +53,7 @@ def test_a_damaged_notice_is_refused_or_is_another_notice(notice, data):
 @pytest.mark.parametrize("in_memory", [0, 2**20])
 def test_a_model_of_any_form_arrives_whole(monkeypatch, in_memory):
     monkeypatch.setattr(blobs, "IN_MEMORY_BYTES", in_memory)
+    monkeypatch.setattr(tensor_files, "_PIECE_BYTES", 7)
     tied = torch.randn(3, 4)
     state = torch.nn.BatchNorm1d(2).state_dict()
     state.update(a=tied, b=tied.T, c=tied[::2, 0], d=torch.empty(0, 3), e=tied.bfloat16())

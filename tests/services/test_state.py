@@ -28,7 +28,7 @@ def job_of(max_clients):
 
 
 class Tree:
-    """Each funnel's disk is a list of events. A message is a function, which may never be called."""
+    """Each funnel's disk is a list of events. A message is a function, and may get lost."""
 
     def __init__(self, seed):
         self.chance = random.Random(seed)

@@ -25,10 +25,10 @@ from falkor_torch.encoding.layout import readable
 from falkor_torch.encoding.sections import SECTION_WORDS
 from falkor_torch.network.transfers import Sending
 from falkor_torch.services import Coordinator, RemoteClient
-from falkor_torch.services.tensor_files import write_model
 from falkor_torch.storage import blobs
 from falkor_torch.tensors import ranks as links
 from falkor_torch.tensors.sharded import ShardedTensor
+from tests.services.parties import write_model
 from tests.sharded.models import assert_near, plain_mean, sharded_net, train, whole_net
 
 RANK = int(os.environ["RANK"])

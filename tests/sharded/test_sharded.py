@@ -9,9 +9,9 @@ import torch
 
 import falkor_torch as ft
 from falkor_torch.services import RemoteClient
-from falkor_torch.services.tensor_files import write_model
 from falkor_torch.storage import files
 from testbed.cluster import Cluster
+from tests.services.parties import write_model
 from tests.sharded.models import whole_net
 from tests.tools import python
 

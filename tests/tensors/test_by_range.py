@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 import falkor_torch as ft
 from falkor_torch.encoding import tensors_of
-from falkor_torch.services.tensor_files import write_model
 from falkor_torch.storage import blobs
 from falkor_torch.tensors import mapped, numbers_of, whole
 from tests import oracle
+from tests.services.parties import write_model
 
 
 @given(st.lists(st.integers(1, 5), max_size=4), st.booleans(), st.data())

@@ -125,7 +125,7 @@ class Root:
 
     def _lacks_model(self, models: Staging, coordinator: bytes) -> GoneError:
         models.drop(coordinator)
-        return GoneError("it lacks the round's model, or its copy is damaged")
+        return GoneError("it lacks the round's model, or that was damaged or changed on its way")
 
     def _checked_model(self, file: FileBlob) -> tuple[bytes, str]:
         """Refuse a model that the clients would. Return its hash, and its modules' versions."""

@@ -24,7 +24,13 @@ from falkor_torch.services.funnel.draft import DraftMean
 from falkor_torch.services.funnel.running import RunningFunnel
 from falkor_torch.services.funnel.servers import NoteFault, Servers
 from falkor_torch.services.funnel.share_files import ShareFile
-from falkor_torch.services.tensor_files import ModelHead, ResultHead, TensorFile, digest_of
+from falkor_torch.services.tensor_files import (
+    FileBytes,
+    ModelHead,
+    ResultHead,
+    TensorFile,
+    digest_of,
+)
 from falkor_torch.storage import files
 from falkor_torch.storage.blobs import FileBlob
 from falkor_torch.wire import WORD_BYTES
@@ -66,10 +72,9 @@ class _Unmasking:
         def write() -> FileBlob:
             no_words = ops.zero_words(1, "cpu").expand(job.words)  # a step is opened without them
             step = reconstruct(job, MaskedSum(cohort, no_words), shares).step
-            files.discard([self._funnel.store.draft_result])
             file = FileBlob.open(self._funnel.store.draft_result, writable=True)
             head = ResultHead(Layout.of(step), self._plan.number, len(cohort), weight=0)
-            TensorFile.create(head, file).fill(step)
+            FileBytes(head, step).write_to(file)
             return file
 
         return await asyncio.to_thread(write)

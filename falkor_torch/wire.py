@@ -8,7 +8,7 @@ decoder reads every version up to its own, into today's types.
 import hashlib
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import ClassVar, Self, TypeAlias
 
@@ -25,6 +25,7 @@ WORD_BYTES = 8
 _MAGIC = b"FLKR"
 _HEADER = struct.Struct("<4sHH")
 _INTEGER_BYTES = 8
+_KNOWN_TO_NUMPY = {torch.int64, torch.float32, torch.float64}
 
 
 class Kind(IntEnum):
@@ -63,10 +64,13 @@ class Writer:
         """Write an integer from 0 to 2^64 - 1."""
         self.raw(value.to_bytes(_INTEGER_BYTES, "little"))
 
+    def integers(self, values: Sequence[int]) -> None:
+        """Write a count, then the integers."""
+        self.raw(struct.pack(f"<{1 + len(values)}Q", len(values), *values))
+
     def blob(self, data: bytes) -> None:
         """Write a size, then the bytes."""
-        self.integer(len(data))
-        self.raw(data)
+        self.buffers += len(data).to_bytes(_INTEGER_BYTES, "little"), data
 
     def text(self, value: str) -> None:
         """Write a blob of UTF-8."""
@@ -237,7 +241,7 @@ def words_of(data: Buffer, *, copy: bool = False) -> Tensor:
 
 def bytes_of(tensor: Tensor) -> memoryview:
     """Return a tensor's numbers in row-major order, with no copy if they lie so on the CPU."""
-    if tensor.dtype == torch.int64:  # ring words, which may be few and frequent
+    if tensor.dtype in _KNOWN_TO_NUMPY and tensor.is_contiguous():  # quicker, for small ones
         return tensor.numpy(force=True).ravel().view(np.uint8).data
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data

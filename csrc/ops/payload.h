@@ -1,6 +1,7 @@
 // The ops on masked vectors that run on every device: falkor::mask_update and falkor::fold.
 #pragma once
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
@@ -57,21 +58,27 @@ inline at::Tensor readable(const at::Tensor& numbers, const kernels::Segment& se
 inline at::Tensor attach_start(kernels::Segment& segment, at::TensorList starts, size_t index,
                                const at::Tensor& numbers) {
   if (index >= starts.size() || starts[index].numel() == 0) return {};
-  at::Tensor start = as_real(starts[index]).to(numbers.options()).contiguous();
+  at::Tensor start = as_real(starts[index]);
+  if (start.dtype() != numbers.dtype() || start.device() != numbers.device()) {
+    start = start.to(numbers.options());
+  }
+  start = start.contiguous();
   TORCH_CHECK_VALUE(start.numel() == numbers.numel(), "a start must have its tensor's size");
   segment.start = start.const_data_ptr();
   return start;
 }
 
-// Returns `n` words from `position` on, the checksums that they had unmasked, and a flag for each
-// tensor. With a `lane_limit`, floats are paired, and `seed` decides how they are rounded.
+// Returns `n` words from `position` on, the two checksums that they had unmasked, and the first
+// tensor that does not fit, or -1. With a `lane_limit`, floats are paired, and `seed` decides how
+// they are rounded.
 template <class Scope>
-std::tuple<at::Tensor, at::Tensor, at::Tensor> mask_update(
+std::tuple<at::Tensor, int64_t, int64_t, int64_t> mask_update(
     at::TensorList update, at::TensorList starts, const at::Tensor& keys, const at::Tensor& ivs,
     int64_t position, int64_t n, int64_t weight, int64_t fraction_bits, int64_t limit,
     std::optional<int64_t> lane_limit, int64_t seed, double factor) {
   const StreamTensors masks(keys, ivs);
   const Scope scope(keys.device());
+  const at::NoGradGuard no_gradients;
   std::vector<at::Tensor> numbers, held;
   kernels::Segments segments;
   for (const at::Tensor& tensor : update) {
@@ -82,10 +89,14 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> mask_update(
   TORCH_CHECK_VALUE(position >= 0 && position % 2 == 0 && n >= filled,
                     "position must be even, and n must leave room for the update");
   const at::Tensor words = empty_words(n, keys.device());
-  words.narrow(0, filled, n - filled).zero_();
-  const at::Tensor checksums = at::zeros({2}, words.options());
-  const at::Tensor refused =
-      at::zeros({static_cast<int64_t>(update.size())}, words.options().dtype(at::kInt));
+  if (words.is_cpu()) {
+    std::fill(write_words(words).begin() + filled, write_words(words).end(), 0);
+  } else if (n > filled) {
+    words.narrow(0, filled, n - filled).zero_();
+  }
+  // The checksums and then a flag for each tensor, so that a GPU is waited for once.
+  at::Tensor report = at::zeros({2 + static_cast<int64_t>(update.size())}, words.options());
+  auto* checksums = static_cast<kernels::Checksums*>(report.mutable_data_ptr());
   for (size_t i = 0; i < segments.size(); ++i) {
     numbers[i] = readable(numbers[i], segments[i], words);
     segments[i].data = const_cast<void*>(numbers[i].const_data_ptr());
@@ -97,9 +108,12 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> mask_update(
                        {std::move(segments), kernels::Encoder(weight, bits, limit, factor),
                         kernels::PairEncoder(weight, bits, lane_limit.value_or(0), seed),
                         masks.streams(), static_cast<uint64_t>(position), write_words(words),
-                        static_cast<kernels::Checksums*>(checksums.mutable_data_ptr()),
-                        static_cast<uint32_t*>(refused.mutable_data_ptr())});
-  return {words, checksums, refused};
+                        checksums, reinterpret_cast<uint32_t*>(checksums + 1)});
+  report = report.cpu();
+  const int64_t* found = report.const_data_ptr<int64_t>();
+  const auto* flags = reinterpret_cast<const uint32_t*>(found + 2);
+  const uint32_t* refused = std::find(flags, flags + update.size(), 1U);
+  return {words, found[0], found[1], refused == flags + update.size() ? -1 : refused - flags};
 }
 
 template <class Scope>

@@ -121,4 +121,4 @@ def mask_keys(secrets: Tensor, round_: RoundId, nonces: NDArray[np.uint8]) -> tu
     salts = np.empty((len(secrets), wire.DIGEST_BYTES + NONCE_BYTES), np.uint8)
     salts[:, : wire.DIGEST_BYTES] = np.frombuffer(round_.digest, np.uint8)
     salts[:, wire.DIGEST_BYTES :] = nonces
-    return ops.derive_keys(secrets, torch.from_numpy(salts).to(secrets.device))
+    return ops.derive_keys(secrets, torch.as_tensor(salts, device=secrets.device))

@@ -32,6 +32,8 @@ from falkor_torch.tensors import (
 if TYPE_CHECKING:
     from falkor_torch.aggregation.job import Job
 
+_PLAIN_FLOATS = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+
 
 def hash_of(model: Mapping[str, Source]) -> bytes:
     """Hash each tensor's name, dtype, shape and bytes, in the order of the names."""
@@ -58,14 +60,15 @@ def starts_of(job: Job, model: Mapping[str, Source]) -> Starts:
     if not (is_small or isinstance(model, Snapshot)):
         taken = snapshot(taken)
     starts: dict[str, Source] = {}
+    needs_model = job.needs_model
     for name, _, dtype in job.layout.entries:
         if name not in taken:
             continue
         if is_small:
-            starts[name] = _as_start(whole(taken[name]), dtype, job.needs_model)
+            starts[name] = _as_start(whole(taken[name]), dtype, needs_model)
         else:
-            starts[name] = _LazyStart(taken[name], dtype, job.needs_model)
-        if job.needs_model and not math.isfinite(extreme(starts[name])):
+            starts[name] = _LazyStart(taken[name], dtype, needs_model)
+        if needs_model and not math.isfinite(extreme(starts[name])):
             raise ArgumentError(
                 f"the round's model has a NaN or an infinity in {name!r}, as {dtype}, so no "
                 "update has a change there; mend the model, or leave that out of the template"
@@ -102,6 +105,13 @@ class _LazyStart(LazyTensor):
 
 def _as_start(values: Tensor, dtype: torch.dtype, is_finite: bool) -> Tensor:
     """An infinity, as in a fresh observer, would spoil any update. So it counts as 0."""
+    if (
+        not is_finite
+        and values.dtype is dtype
+        and dtype in _PLAIN_FLOATS
+        and values.is_contiguous()
+    ):
+        return values.detach().nan_to_num(0, 0, 0)  # the usual case, in one pass
     start = values.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
     if not is_finite:
         numbers = real_view(start)

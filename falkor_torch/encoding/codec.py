@@ -44,6 +44,7 @@ class Codec:
         self.floats_in_a_word = _WORD_BITS // encoding.BITS
         self._numbers = [entry.numbers for entry in layout.entries]
         self._in_a_word = [self.floats_in_a_word if e.has_fractions else 1 for e in layout.entries]
+        self.has_floats = any(entry.has_fractions for entry in layout.entries)
         lengths = (-(-n // each) for n, each in zip(self._numbers, self._in_a_word, strict=True))
         self._positions = list(itertools.accumulate(lengths, initial=0))
         self.payload = Section(0, self._positions[-1])
@@ -78,10 +79,15 @@ class Codec:
 
 def read_pieces(pieces: Sequence[Piece], tensors: Sequence[Source | None]) -> list[Tensor]:
     """Return each piece's numbers from a layout's tensors, or nothing if there are none."""
+    if not tensors:
+        return []
+    return [  # the kernels take any strides
+        tensor
+        if isinstance(tensor := tensors[entry], Tensor) and is_whole
+        else _read(tensor, start, stop)
+        for entry, start, stop, is_whole in pieces
+    ]
 
-    def read(piece: Piece, tensor: Source | None) -> Tensor:
-        if piece.is_whole and isinstance(tensor, Tensor):  # the kernels take any strides
-            return tensor
-        return _NOTHING if tensor is None else numbers_of(tensor, piece.start, piece.stop)
 
-    return [read(piece, tensors[piece.entry]) for piece in pieces] if tensors else []
+def _read(tensor: Source | None, start: int, stop: int) -> Tensor:
+    return _NOTHING if tensor is None else numbers_of(tensor, start, stop)

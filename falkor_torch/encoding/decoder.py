@@ -8,7 +8,7 @@ from torch import Tensor
 from falkor_torch import ops
 from falkor_torch.encoding.codec import Codec, Piece, read_pieces
 from falkor_torch.encoding.encoder import Starts
-from falkor_torch.encoding.sections import Section, Trailer, column_sums
+from falkor_torch.encoding.sections import Section, Trailer
 from falkor_torch.errors import IntegrityError, ProtocolError
 
 _UNKNOWN = -1
@@ -46,7 +46,7 @@ class Decoder:
 
     def count(self, parts: Sequence[Tensor]) -> None:
         """Learn the weight from the codec's `counts`. One section has it all by itself."""
-        self._settle_weight(*column_sums(parts))
+        self._settle_weight(*torch.stack([part.cpu() for part in parts]).sum(0).tolist())
 
     def decode(self, section: Section, parts: Sequence[Tensor]) -> list[tuple[Piece, Tensor]]:
         """Return the mean's numbers in the next section, on the CPU."""
@@ -64,7 +64,7 @@ class Decoder:
         codec = self.codec
         if parts[0].is_cuda:  # so that one vector crosses the bus
             parts = [sum((part.to(parts[0].device) for part in parts[1:]), parts[0])]
-        parts = [part.cpu() for part in parts]
+        parts = [part if part.is_cpu else part.cpu() for part in parts]
         trailer = Trailer.of_sum(parts) if section.stop == codec.whole.stop else None
         if trailer is not None:
             self._settle_weight(trailer.weight, trailer.clients)
@@ -97,7 +97,7 @@ class Decoder:
                 "every client gave a weight of 0, so there is no mean; run a new round in which "
                 "at least one has a positive weight"
             )
-        if any(entry.has_fractions for entry in codec.layout.entries):
+        if codec.has_floats:
             codec.encoding.check_precision(codec.max_clients, self.clients, weight)
 
 

@@ -59,7 +59,8 @@ class Encoder:
 
     def whole(self) -> Tensor:
         """Return all words at once."""
-        ((_, words),) = self.chunks([self.codec.whole])
+        words, checksums = self.mask(self.read(self.codec.whole))
+        self.trailer([checksums]).add_to(words)
         return words
 
     def chunks(self, sections: Sequence[Section]) -> Iterator[tuple[Section, Tensor]]:
@@ -75,7 +76,7 @@ class Encoder:
     def read(self, section: Section) -> Reading:
         """Take hold of a section's numbers, which may be views of the tensors."""
         pieces = self.codec.pieces(section)
-        numbers, starts = (read_pieces(pieces, each) for each in (self._tensors, self._starts))
+        numbers, starts = read_pieces(pieces, self._tensors), read_pieces(pieces, self._starts)
         return Reading(section, pieces, numbers, starts)
 
     def check(self, section: Section) -> ops.Checksums:
@@ -96,8 +97,8 @@ class Encoder:
         words, checksums, refused = ops.mask_update(
             reading.numbers, reading.starts, masks, section.start, section.length, self.scaling
         )
-        if any(refused):
-            raise EncodingError(self._describe_misfit(reading, refused.index(1)))
+        if refused is not None:
+            raise EncodingError(self._describe_misfit(reading, refused))
         return words, checksums
 
     def _describe_misfit(self, reading: Reading, index: int) -> str:

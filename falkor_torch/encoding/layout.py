@@ -39,6 +39,7 @@ _DTYPES: dict[str, torch.dtype] = {
     for name in family.split()
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_STRIDED = torch.strided
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # the only characters that UTF-8 cannot encode
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # of DistributedDataParallel and torch.compile
 
@@ -134,12 +135,10 @@ class Layout:
         tensors: list[Source] = []
         in_memory: dict[str, Tensor] = {}
         for name, shape, dtype in self.entries:
-            tensor = readable(name, update[name])
-            if tensor.dtype != dtype:
-                raise EncodingError(
-                    f"{name!r} has dtype {tensor.dtype}, but the job has {dtype}; "
-                    f"convert it with .to({dtype})"
-                )
+            tensor = update[name]
+            is_plain = type(tensor) is Tensor and tensor.layout is _STRIDED and not tensor.is_nested
+            if not is_plain or tensor.dtype is not dtype:  # which spares most tensors a call
+                tensor = _checked_entry(name, tensor, dtype)
             if tensor.shape != shape:
                 raise EncodingError(
                     f"{name!r} has shape {list(tensor.shape)}, but the job has {list(shape)}; "
@@ -165,9 +164,7 @@ class Layout:
         for name, shape, dtype in self.entries:
             writer.text(name)
             writer.text(_DTYPE_NAMES[dtype])
-            writer.integer(len(shape))
-            for size in shape:
-                writer.integer(size)
+            writer.integers(shape)
         writer.text(self.metadata)
 
     @classmethod
@@ -227,6 +224,16 @@ def in_step(model: Mapping[str, Source]) -> Mapping[str, Source]:
     """Return a model as it is or, if it has DTensors, as all their ranks will read it together."""
     ranks = ranks_of(model.values())
     return model if ranks is None else agree_on(ranks, model, readable)
+
+
+def _checked_entry(name: str, tensor: object, dtype: torch.dtype) -> Source:
+    source = readable(name, tensor)
+    if source.dtype != dtype:
+        raise EncodingError(
+            f"{name!r} has dtype {source.dtype}, but the job has {dtype}; "
+            f"convert it with .to({dtype})"
+        )
+    return source
 
 
 def readable(name: str, tensor: object) -> Source:

@@ -3,6 +3,8 @@
 A vector is its payload, which stands for the tensors, and then the trailer.
 """
 
+import functools
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -61,12 +63,13 @@ class Trailer(NamedTuple):
     def after(cls, payload_words: int, payload: ops.Checksums, weight: int, clients: int) -> Self:
         """Return the trailer for a payload with these checksums."""
         weighted = (payload_words + 1) * weight + (payload_words + 2) * clients
-        return cls(weight, clients, payload.plus(ops.Checksums(weight + clients, weighted)))
+        return cls(weight, clients, payload.plus((weight + clients, weighted)))
 
     @classmethod
     def of_sum(cls, parts: Sequence[Tensor]) -> Self:
-        """Add up the trailers that some vectors end in."""
-        weight, clients, *checksums = column_sums([part[-TRAILER_WORDS:] for part in parts])
+        """Add up the trailers that some vectors on the CPU end in."""
+        ends = [part.numpy()[-TRAILER_WORDS:] for part in parts]
+        weight, clients, *checksums = functools.reduce(operator.add, ends).tolist()
         return cls(weight, clients, ops.Checksums(*checksums))
 
     def words(self) -> list[int]:
@@ -75,13 +78,10 @@ class Trailer(NamedTuple):
 
     def add_to(self, words: Tensor) -> None:
         """Add this to the end of a vector."""
-        words[-TRAILER_WORDS:].add_(words.new_tensor(self.words()))
-
-
-def column_sums(parts: Sequence[Tensor]) -> list[int]:
-    """Add up a few short vectors, on any devices."""
-    columns = zip(*(part.tolist() for part in parts), strict=True)
-    return [ops.signed(sum(column)) for column in columns]
+        if words.is_cpu:  # where numpy takes a third of the time
+            words.numpy()[-TRAILER_WORDS:] += self.words()
+        else:
+            words[-TRAILER_WORDS:].add_(words.new_tensor(self.words()))
 
 
 def add_to_payload(vector: Tensor, words: Tensor) -> None:

@@ -140,7 +140,10 @@ class Body:
             if taken := batch[:]:
                 batch.clear()
                 claim(sum(map(len, taken)))
-                writing = loop.run_in_executor(None, write, taken)
+                if self.size <= SMALL_BYTES:  # which is not worth a thread
+                    write(taken)
+                else:
+                    writing = loop.run_in_executor(None, write, taken)
 
         try:
             while self._left:
@@ -153,10 +156,11 @@ class Body:
     async def _gather(self, batch: list[bytes]) -> None:
         enough = max(self._left - _BATCH_BYTES, 0)
         batch.append(await self._next_piece())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_BATCH_SECONDS):
-                while self._left > enough:
-                    batch.append(await self._next_piece())
+        if self._left > enough:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_BATCH_SECONDS):
+                    while self._left > enough:
+                        batch.append(await self._next_piece())
 
     async def _next_piece(self) -> bytes:
         piece, _ = await self._stream.readchunk()  # `read` would copy pieces to join them

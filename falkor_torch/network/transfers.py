@@ -111,14 +111,16 @@ class Sending(Transfer[None]):
         await self._remote.send(self._path_from(offset), self._size - offset, self._from(offset))
 
     async def _from(self, offset: int) -> AsyncIterator[memoryview]:
-        loop = asyncio.get_running_loop()
         while offset < self._size:
-            for piece in bodies.pieces(
-                [await loop.run_in_executor(self._thread, self._read, offset)]
-            ):
+            for piece in bodies.pieces([await self._read_at(offset)]):
                 yield piece
                 offset += len(piece)
                 self._note(offset, self._size)
+
+    async def _read_at(self, offset: int) -> Buffer:
+        if self._size <= bodies.SMALL_BYTES:  # which is not worth a thread
+            return self._read(offset)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._read, offset)
 
 
 class Receiving(Transfer[Blob]):

@@ -4,7 +4,6 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from falkor_torch.ops.registry import define
@@ -12,7 +11,7 @@ from falkor_torch.ops.registry import define
 _mask_update = define(
     "mask_update(Tensor[] update, Tensor[] starts, Tensor keys, Tensor ivs, int position, int n,"
     " int weight, int fraction_bits, int limit, int? lane_limit, int seed, float factor)"
-    " -> (Tensor, Tensor, Tensor)"
+    " -> (Tensor, int, int, int)"
 )
 _fold = define("fold(Tensor words, Tensor(a!)? total, int position) -> Tensor")
 _open_mean = define(
@@ -32,9 +31,12 @@ class Checksums(NamedTuple):
     plain: int = 0
     weighted: int = 0
 
-    def plus(self, *others: "Checksums") -> "Checksums":
+    def plus(self, *others: tuple[int, int]) -> "Checksums":
         """Add up."""
-        return Checksums(*(signed(sum(column)) for column in zip(self, *others, strict=True)))
+        plain, weighted = self
+        for more_plain, more_weighted in others:
+            plain, weighted = plain + more_plain, weighted + more_weighted
+        return Checksums(signed(plain), signed(weighted))
 
     def to_bytes(self) -> bytes:
         """Return them as two words."""
@@ -76,19 +78,18 @@ def mask_update(
     position: int,
     n: int,
     scaling: Scaling,
-) -> tuple[Tensor, Checksums, list[int]]:
+) -> tuple[Tensor, Checksums, int | None]:
     """Encode tensors, pad them with zeros to `n` words, and add the streams of keys and IVs.
 
     It runs on the device of `masks`, from an even `position`. A tensor whose entry of `starts` is
     not empty is first subtracted from it, in float64.
 
     Returns:
-        The words, the checksums that they had unmasked, and for each tensor whether one of its
-        words is beyond the limit or not a number.
+        The words, the checksums that they had unmasked, and the index of the first tensor with a
+        word that is beyond the limit or not a number.
     """
-    with torch.no_grad():
-        words, checksums, refused = _mask_update(update, starts, *masks, position, n, *scaling)
-    return words, Checksums(*checksums.tolist()), refused.tolist()
+    words, plain, weighted, refused = _mask_update(update, starts, *masks, position, n, *scaling)
+    return words, Checksums(plain, weighted), None if refused < 0 else refused
 
 
 def fold(words: Tensor, total: Tensor | None = None, position: int = 0) -> Checksums:

@@ -185,7 +185,7 @@ class Staging:
             stage = self._stage_from(call, name, offset)
             stage.claimed = offset
             self._check_room(size - offset)
-            write = await asyncio.to_thread(stage.writer, size)
+            write = await asyncio.to_thread(stage.writer, size) if offset else stage.writer(size)
 
             def claim(more: int) -> None:
                 check()

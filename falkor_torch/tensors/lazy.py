@@ -103,7 +103,7 @@ def pieces_of(tensor: Source, length: int = _PIECE_ELEMENTS) -> Iterator[Tensor]
     """Yield all elements in order. A short tensor in memory comes as it is."""
     count = tensor.numel()
     if isinstance(tensor, Tensor) and 0 < count <= length:
-        yield tensor.detach()
+        yield tensor
         return
     for start in range(0, count, length):
         yield elements_of(tensor, start, min(start + length, count))

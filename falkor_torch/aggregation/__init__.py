@@ -13,9 +13,9 @@ from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.result import Result
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.server import Server
+from falkor_torch.aggregation.shared_steps import deal, reconstruct
 from falkor_torch.aggregation.shares import Answer
 from falkor_torch.aggregation.spending import Spending
-from falkor_torch.aggregation.steps import deal, reconstruct
 from falkor_torch.aggregation.ticket import Ticket
 
 __all__ = [

@@ -43,7 +43,7 @@ _SHARED: weakref.WeakKeyDictionary[Identity, dict[bytes, _Shared]] = weakref.Wea
 _SHARED_LOCK = threading.Lock()
 
 
-class Answers:
+class OnceOnlyRule:
     """One server's decisions. Threads and processes may make them side by side."""
 
     def __init__(self, job: Job, identity: Identity, store: Store) -> None:

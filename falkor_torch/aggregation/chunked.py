@@ -14,6 +14,7 @@ from falkor_torch.aggregation.round import Round
 from falkor_torch.crypto.sightings import Sightings
 from falkor_torch.encoding.encoder import Encoder, Reading
 from falkor_torch.errors import EncodingError, checked_integer
+from falkor_torch.tensors import real_view
 
 
 class UpdateChangedError(EncodingError):
@@ -104,5 +105,8 @@ class ChunkedUpload:
 
 
 def _frozen(reading: Reading) -> Reading:
-    """What is measured must be what is sent."""
-    return reading._replace(numbers=[each.detach().clone() for each in reading.numbers])
+    """What is measured must be what is sent. Both sides become real, so that they cut alike."""
+    return reading._replace(
+        numbers=[real_view(each.detach().resolve_conj()).clone() for each in reading.numbers],
+        starts=[real_view(each) for each in reading.starts],
+    )

@@ -18,7 +18,15 @@ from falkor_torch.aggregation.round_id import KINDS, RoundId
 from falkor_torch.aggregation.starts import hash_of, starts_of
 from falkor_torch.aggregation.ticket import Ticket
 from falkor_torch.crypto import PublicIdentity, checked_identities
-from falkor_torch.encoding import Codec, Encoding, Layout, Model, Section, tensors_of
+from falkor_torch.encoding import (
+    Codec,
+    CompactEncoding,
+    Encoding,
+    Layout,
+    Model,
+    Section,
+    tensors_of,
+)
 from falkor_torch.errors import ArgumentError, check_type, checked_integer
 
 MAX_CLIENTS = 2**31 - 1
@@ -211,7 +219,7 @@ class Job(wire.Message):
         return job
 
     def _check_privacy_and_release(self) -> None:
-        if self.codec.floats_in_a_word > 1 and not (self.privacy is None and self.release is None):
+        if isinstance(self.encoding, CompactEncoding) and (self.privacy or self.release):
             raise ArgumentError(
                 "the compact encoding has no room for privacy= or release=; use the default one"
             )

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from typing_extensions import override
 
 from falkor_torch import ops
 from falkor_torch.aggregation.client import Client
+from falkor_torch.aggregation.first_rank import on_first_rank
 from falkor_torch.aggregation.funnel import Funnel
 from falkor_torch.aggregation.job import MAX_CLIENTS, MAX_PARTIES, Job
 from falkor_torch.aggregation.output import OutputTerms, Updates
@@ -17,13 +18,12 @@ from falkor_torch.aggregation.privacy import Privacy
 from falkor_torch.aggregation.result import MeanResult, Result, StepResult
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.server import Server
-from falkor_torch.aggregation.steps import moved
+from falkor_torch.aggregation.shared_steps import moved
 from falkor_torch.crypto import Identity
-from falkor_torch.encoding import Encoding, Layout, Model, tensors_of
+from falkor_torch.encoding import CompactEncoding, Encoding, Layout, Model, tensors_of
 from falkor_torch.encoding.encoder import Encoder
-from falkor_torch.encoding.first_rank import on_first_rank
 from falkor_torch.errors import ArgumentError, EncodingError, check_type, checked_integer
-from falkor_torch.tensors.dtensors import Placing, is_dtensor
+from falkor_torch.tensors.dtensors import Placing, dtensors_in, is_dtensor
 from falkor_torch.tensors.ranks import Ranks
 from falkor_torch.tensors.sharded import ranks_on, scatter
 
@@ -136,6 +136,8 @@ class LocalFederation:
             if index in taken:
                 raise ArgumentError(f"client {index} appears twice; give one update for each")
             taken.add(index)
+            if ranks is None:
+                self._refuse_to_diverge(item[1])
             add = functools.partial(self._add, funnel, index, item[2], on_error is not None)
             try:
                 on_first_rank(ranks, f"add client {index}", add, item[1])
@@ -189,6 +191,15 @@ class LocalFederation:
         return (
             StepResult(tensors, clients) if weight is None else MeanResult(tensors, clients, weight)
         )
+
+    def _refuse_to_diverge(self, update: object) -> None:
+        """Each rank would run a round of its own, with its own noise or rounding."""
+        is_random = self.job.privacy or isinstance(self.job.encoding, CompactEncoding)
+        if is_random and isinstance(update, Mapping) and dtensors_in(update.values()):
+            raise ArgumentError(
+                "an update is sharded and the template is not, so the ranks' results would differ; "
+                "make the federation from the sharded model's state_dict"
+            )
 
     def _refuse_to_lose_state(self) -> None:
         if self._rounds_opened and self.job.output.has_state:

@@ -16,7 +16,7 @@ from falkor_torch.encoding import Model, Section
 from falkor_torch.encoding.codec import Piece
 from falkor_torch.encoding.decoder import Decoder
 from falkor_torch.encoding.encoder import Starts
-from falkor_torch.errors import ArgumentError
+from falkor_torch.errors import ArgumentError, ProtocolError
 
 if TYPE_CHECKING:
     from falkor_torch.aggregation.job import Job
@@ -24,10 +24,15 @@ if TYPE_CHECKING:
 
 
 class MeanDecoder(Decoder):
-    """Decodes a job's mean, and mends or refuses what its noise has spoilt."""
+    """Decodes a job's mean, and mends or refuses what its noise has spoilt.
+
+    Attributes:
+        refusal: What the last section will raise, unless the sum fails its check and explains it.
+    """
 
     def __init__(self, job: Job, clients: int, starts: Starts) -> None:
         super().__init__(job.codec, clients, starts)
+        self.refusal: ProtocolError | None = None
         self._job = job
 
     @override
@@ -40,10 +45,12 @@ class MeanDecoder(Decoder):
             return
         for piece, mean in zip(pieces, means, strict=True):
             name, _, dtype = job.layout.entries[piece.entry]
-            job.privacy.check_mean(name, mean)
+            self.refusal = self.refusal or job.privacy.refusal_of(name, mean)
             # Noise can make a variance negative, and the model would then give NaN.
             if job.updates == "models" and name.endswith("running_var") and not dtype.is_complex:
                 mean.copy_(mean.double().clamp_(min=0))
+        if self.refusal is not None and section.stop == job.words:
+            raise self.refusal
 
 
 class Mean(Output):

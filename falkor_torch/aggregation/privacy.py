@@ -79,7 +79,7 @@ class Privacy:
 
     def sigma(self, layout: Layout, fraction_bits: int) -> int:
         """Return the deviation of one server's noise, in units of the encoding."""
-        sensitivity = self._clipped(fraction_bits) + math.sqrt(layout.words)  # for the rounding
+        sensitivity = self._clipped(fraction_bits) + math.sqrt(layout.numbers)  # for the rounding
         return math.ceil(self.noise_multiplier * sensitivity)
 
     def largest_sum(self, layout: Layout, fraction_bits: int, clients: int, servers: int) -> float:
@@ -115,14 +115,15 @@ class Privacy:
         sigma = self.sigma(codec.layout, codec.fraction_bits)
         return discrete_gaussian(key, sigma, section.length, section.start)
 
-    def check_mean(self, name: str, mean: Tensor) -> None:
-        """Refuse a mean that the noise has pushed beyond its dtype."""
+    def refusal_of(self, name: str, mean: Tensor) -> ProtocolError | None:
+        """Return the error for a mean that the noise has pushed beyond its dtype."""
         most = torch.finfo(mean.dtype).max
         if most < 2.0**62 and not abs(extreme(mean)) < most:  # some saturate, some give NaN
-            raise ProtocolError(
+            return ProtocolError(
                 f"with its noise, the mean of {name!r} is beyond {mean.dtype}; "
                 "lower clip_norm, or make the template torch.float32"
             )
+        return None
 
     def _clipped(self, fraction_bits: int) -> float:
         return math.ldexp(self.clip_norm, fraction_bits) * _FLOAT_SLACK

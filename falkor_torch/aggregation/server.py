@@ -11,7 +11,7 @@ from torch import Tensor
 
 from falkor_torch import labels, ops, wire
 from falkor_torch.aggregation.admission import Admission, Roster
-from falkor_torch.aggregation.answers import NEEDS_A_STORE, Answers
+from falkor_torch.aggregation.answers import NEEDS_A_STORE, OnceOnlyRule
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.aggregation.cohort import Cohort, mask_keys
 from falkor_torch.aggregation.enrolment import Enrolment
@@ -20,7 +20,7 @@ from falkor_torch.aggregation.messages import MaskedSum, Share
 from falkor_torch.aggregation.output import joint_output
 from falkor_torch.aggregation.round import Round
 from falkor_torch.aggregation.round_id import MAX_NUMBER
-from falkor_torch.aggregation.shares import Answer, MaskSum
+from falkor_torch.aggregation.shares import Answer
 from falkor_torch.aggregation.store import AnswerRecord, Store
 from falkor_torch.aggregation.store_schema import noise_label_of_version_1
 from falkor_torch.aggregation.ticket import Ticket
@@ -32,7 +32,7 @@ from falkor_torch.errors import (
     check_type,
     checked_integer,
 )
-from falkor_torch.ops.masks import KEY_BYTES
+from falkor_torch.ops.masks import KEY_BYTES, MaskSum
 from falkor_torch.ops.noise import SAMPLER_VERSION
 from falkor_torch.parties import Program
 
@@ -85,7 +85,7 @@ class Server:
                 path,
             )
         self._admission = Admission(self._store, roster, job, self.index)
-        self._answers = Answers(job, identity, self._store)
+        self._answers = OnceOnlyRule(job, identity, self._store)
         self._keep_early_answers()
 
     def enrol(self, *enrolments: Enrolment) -> None:

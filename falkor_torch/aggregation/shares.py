@@ -1,8 +1,5 @@
 """A server's share of a cohort that it has committed to, a range at a time."""
 
-from collections.abc import Callable
-from typing import TypeAlias
-
 from torch import Tensor
 
 from falkor_torch import ops
@@ -11,9 +8,7 @@ from falkor_torch.encoding import Section
 from falkor_torch.encoding.encoder import Masks
 from falkor_torch.encoding.sections import sections_touching
 from falkor_torch.errors import ArgumentError, check_type
-from falkor_torch.ops.masks import advanced
-
-MaskSum: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]
+from falkor_torch.ops.masks import MaskSum, advanced
 
 
 class Answer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from falkor_torch import labels, wire
 from falkor_torch.encoding import Layout
 from falkor_torch.encoding.encoder import Starts
 from falkor_torch.encoding.layout import in_step, readable
-from falkor_torch.errors import ArgumentError
+from falkor_torch.errors import ArgumentError, ProtocolError, StoreError
 from falkor_torch.storage import blobs
 from falkor_torch.tensors import (
     LazyTensor,
@@ -28,6 +29,8 @@ from falkor_torch.tensors import (
     snapshot,
     whole,
 )
+from falkor_torch.tensors.ranks import Ranks
+from falkor_torch.tensors.sharded import ranks_of
 
 if TYPE_CHECKING:
     from falkor_torch.aggregation.job import Job
@@ -58,7 +61,7 @@ def starts_of(job: Job, model: Mapping[str, Source]) -> Starts:
     taken: Mapping[str, Source] = _taken_from(job, in_step(model))
     is_small = job.layout.nbytes <= blobs.IN_MEMORY_BYTES
     if not (is_small or isinstance(model, Snapshot)):
-        taken = snapshot(taken)
+        taken = _snapshot(taken, ranks_of(model.values()))
     starts: dict[str, Source] = {}
     needs_model = job.needs_model
     for name, _, dtype in job.layout.entries:
@@ -74,6 +77,16 @@ def starts_of(job: Job, model: Mapping[str, Source]) -> Starts:
                 "update has a change there; mend the model, or leave that out of the template"
             )
     return tuple(starts.get(entry.name) for entry in job.layout.entries)
+
+
+def _snapshot(tensors: Mapping[str, Source], ranks: Ranks | None) -> Snapshot:
+    try:
+        return snapshot(tensors)
+    except StoreError as error:
+        if ranks is not None:  # the others raise that this one is out of step, and do not wait
+            with contextlib.suppress(ProtocolError):
+                ranks.agree(f"stop ({error})")
+        raise
 
 
 def _taken_from(job: Job, model: Mapping[str, Source]) -> dict[str, Source]:

@@ -59,7 +59,7 @@ def describe(job: Job) -> str:
     """Return what a party should check before it trusts a job."""
     rows = [
         ("digest", job.digest.hex()),
-        ("model", f"{len(job.layout.entries):,} tensors, {job.layout.words:,} values"),
+        ("model", f"{len(job.layout.entries):,} tensors, {job.layout.numbers:,} values"),
         ("upload", f"{8 * job.words:,} bytes"),
         ("encoding", repr(job.encoding)),
         ("updates", job.updates),

@@ -5,6 +5,7 @@ that crosses one is sealed.
 """
 
 from falkor_torch.distributed.collective import mask_sum
-from falkor_torch.distributed.team import MaskSum, workers
+from falkor_torch.distributed.team import workers
+from falkor_torch.ops.masks import MaskSum
 
 __all__ = ["MaskSum", "mask_sum", "workers"]

@@ -3,11 +3,11 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from enum import IntEnum
-from typing import TypeAlias, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -17,9 +17,7 @@ from falkor_torch import labels, ops, wire
 from falkor_torch.distributed.links import reporting_loss, room_to_seal, seal, subkey, unseal_into
 from falkor_torch.distributed.parts import Piece, pieces, zero_total
 from falkor_torch.errors import ArgumentError, ProtocolError, check_type, checked_integer
-from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES
-
-MaskSum: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]
+from falkor_torch.ops.masks import IV_BYTES, KEY_BYTES, MaskSum, no_streams
 
 _SHORTEST_SECRET = 16
 _HEARTBEAT_SECONDS = 30
@@ -60,8 +58,7 @@ def workers(
         team = _Team(group, device, subkey(secret, labels.WORKERS))
         if dist.get_rank() == 0:
             with closing(_Leader(team, min(_HEARTBEAT_SECONDS, timeout / 4))) as leader:
-                no_keys = torch.empty(0, KEY_BYTES, dtype=torch.uint8, device="cpu")
-                leader(no_keys, no_keys[:, :IV_BYTES], 0)  # a wrong secret shows now
+                leader(*no_streams("cpu"), 0)  # a wrong secret shows now
                 yield leader
             return
         team.follow()

@@ -90,7 +90,7 @@ class Decoder:
 
     def _check(self, trailer: Trailer) -> None:
         codec, weight = self.codec, trailer.weight
-        if trailer != Trailer.after(codec.payload.stop, self.checksums, weight, self.clients):
+        if not trailer.holds_for(codec.payload.stop, self.checksums, self.clients):
             raise failed_check()
         if weight == 0:
             raise ProtocolError(

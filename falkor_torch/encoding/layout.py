@@ -92,8 +92,8 @@ class Layout:
             raise EncodingError("a state_dict's _metadata must have a dict for each module")
         if len(self._names) != len(self.entries):
             raise EncodingError("two tensors have the same name")
-        if self.words > MAX_WORDS:
-            raise EncodingError(f"a model may have up to 2^40 values, not {self.words:,}")
+        if self.numbers > MAX_WORDS:
+            raise EncodingError(f"a model may have up to 2^40 values, not {self.numbers:,}")
         if _SURROGATE.search(self.metadata):
             raise EncodingError("a state_dict's _metadata is not valid Unicode; escape it as JSON")
         for name, shape, _ in self.entries:
@@ -118,7 +118,7 @@ class Layout:
         return cls(entries, json.dumps(modules, skipkeys=True, default=lambda _: None))
 
     @cached_property
-    def words(self) -> int:
+    def numbers(self) -> int:
         """How many real numbers an update has."""
         return sum(entry.numbers for entry in self.entries)
 
@@ -200,7 +200,7 @@ class Layout:
         return f"the update's keys are not the job's ({'; '.join(faults)}); {cure}"
 
     def __repr__(self) -> str:
-        return f"Layout({len(self.entries):,} tensors, {self.words:,} values)"
+        return f"Layout({len(self.entries):,} tensors, {self.numbers:,} values)"
 
 
 def _first_few(names: Iterable[object], shown: int = 5) -> str:

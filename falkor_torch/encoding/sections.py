@@ -72,6 +72,10 @@ class Trailer(NamedTuple):
         weight, clients, *checksums = functools.reduce(operator.add, ends).tolist()
         return cls(weight, clients, ops.Checksums(*checksums))
 
+    def holds_for(self, payload_words: int, payload: ops.Checksums, clients: int) -> bool:
+        """Tell whether this is the trailer of a sum of so many clients, with such a payload."""
+        return self == self.after(payload_words, payload, self.weight, clients)
+
     def words(self) -> list[int]:
         """Return them in their order."""
         return [self.weight, self.clients, *self.checksums]

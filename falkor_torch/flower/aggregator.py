@@ -14,7 +14,7 @@ from falkor_torch.aggregation import (
     Upload,
     reconstruct,
 )
-from falkor_torch.aggregation.steps import open_section
+from falkor_torch.aggregation.shared_steps import open_section
 from falkor_torch.crypto import Identity
 from falkor_torch.encoding import Layout, StateDict
 from falkor_torch.errors import ArgumentError, IntegrityError, ProtocolError

@@ -78,7 +78,7 @@ class Newton(Release):
     ) -> Program[None]:
         layout, scale = inputs.layout, inputs.fraction_bits
         d = self.outputs(layout)
-        lifted = yield from lift(session, words[: layout.words + 1], scale)
+        lifted = yield from lift(session, words[: layout.numbers + 1], scale)
         *parts, weight = lifted.words.split([entry.numbers for entry in layout.entries] + [1])
         sums = {
             entry.name: session.shared(part.view(d, -1, 2), scale, lifted.bound)

@@ -86,15 +86,15 @@ class Optimizer(Release):
 
     @override
     def outputs(self, layout: Layout) -> int:
-        return layout.words
+        return layout.numbers
 
     @override
     def compute(
         self, session: Session, inputs: Inputs, words: Tensor, clients: int, memory: Memory
     ) -> Program[None]:
         layout = inputs.layout
-        reciprocal = yield from Reciprocal.of(session, words[layout.words])
-        parts = words[: layout.words].split([entry.numbers for entry in layout.entries])
+        reciprocal = yield from Reciprocal.of(session, words[layout.numbers])
+        parts = words[: layout.numbers].split([entry.numbers for entry in layout.entries])
         sums = dict(zip(layout.entries, parts, strict=True))
         numbers = itertools.count()
         for kind, group in enumerate(self._groups(layout)):

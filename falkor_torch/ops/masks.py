@@ -1,11 +1,16 @@
 """Keys from secrets, and sums of AES-CTR masks from keys."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from falkor_torch.errors import ArgumentError, check_type, checked_integer
 from falkor_torch.ops.registry import Device, define
+
+MaskSum: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]  # as `mask_sum`, computed elsewhere
 
 KEY_BYTES = 32
 IV_BYTES = 16

@@ -26,7 +26,7 @@ from falkor_torch.network.remote import Caller, Remote
 from falkor_torch.network.retries import FaultLog, Patience, persist
 from falkor_torch.network.transfers import Progress, Receiving, Transfer
 from falkor_torch.services import sizes
-from falkor_torch.services.ranks import PartyRanks
+from falkor_torch.services.party_ranks import PartyRanks
 from falkor_torch.services.tensor_files import ResultHead, TensorFile, digest_of
 from falkor_torch.storage import files
 from falkor_torch.storage.blobs import scratch

@@ -14,7 +14,6 @@ from functools import cached_property
 from typing import Generic, Self, TypeVar
 
 import numpy as np
-import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
@@ -23,7 +22,7 @@ from falkor_torch.aggregation.result import MeanResult, Result, StepResult
 from falkor_torch.encoding import Layout, Model, tensors_of
 from falkor_torch.storage.blobs import Blob, FileBlob
 from falkor_torch.tensors import Snapshot, StoredTensor, elements_of, whole
-from falkor_torch.tensors.mapped import FileMapping, LoadableTensor
+from falkor_torch.tensors.mapped import FileMapping, loadable
 
 _ALIGNMENT = 64
 _PIECE_BYTES = 2**21
@@ -125,7 +124,7 @@ class TensorFile(Generic[H]):
         blob = self.blob
         mapping = FileMapping(blob) if isinstance(blob, FileBlob) and self._is_aligned else None
         state = OrderedDict(
-            (name, mapping.tensor(each) if mapping and each.numel() else _in_memory(each))
+            (name, mapping.tensor(each) if mapping and each.numel() else loadable(whole(each)))
             for name, each in self.snapshot.items()
         )
         state._metadata = json.loads(self.head.layout.metadata)  # type: ignore[attr-defined]
@@ -180,12 +179,6 @@ class FileBytes:
 def digest_of(file: Blob | FileBytes) -> bytes:
     """Return the hash by which a round is bound to its model's file, or a result's is checked."""
     return wire.sha256(file.pieces())
-
-
-def _in_memory(stored: StoredTensor) -> Tensor:
-    """Only a process that has ranks may have a sharded model to load it into."""
-    has_ranks = dist.is_available() and dist.is_initialized()
-    return whole(stored).as_subclass(LoadableTensor) if has_ranks else whole(stored)
 
 
 def _offsets(layout: Layout, head_bytes: int, version: int) -> list[int]:

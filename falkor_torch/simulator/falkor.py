@@ -16,7 +16,7 @@ from falkor_torch.aggregation import (
     Share,
     Upload,
 )
-from falkor_torch.aggregation.steps import open_sum
+from falkor_torch.aggregation.shared_steps import open_sum
 from falkor_torch.encoding import Layout
 from falkor_torch.errors import IntegrityError, ProtocolError, checked_integer
 from falkor_torch.parties import Expect, PartyId, Program, Send

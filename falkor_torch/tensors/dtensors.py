@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 _MODULE = "torch.distributed.tensor"
 
 
+def may_exist() -> bool:
+    """Tell whether this process could have a DTensor."""
+    return _MODULE in sys.modules and torch.distributed.is_initialized()
+
+
 def is_dtensor(value: object) -> TypeGuard[DTensor]:
     """Tell whether something is a DTensor."""
     return isinstance(value, getattr(sys.modules.get(_MODULE), "DTensor", ()))

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import torch
 
-from falkor_torch.errors import ArgumentError, StoreError
+from falkor_torch.errors import EncodingError, StoreError
 from falkor_torch.storage.blobs import FileBlob
 from falkor_torch.tensors.stored import StoredTensor
 
@@ -27,43 +28,82 @@ _DTYPES = {
 }
 
 
+_ONE_OF_MANY = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
+_WHOLE_MODELS = {f"{stem}.safetensors" for stem in ("model", "adapter_model", "consolidated")}
+
+
 def read_shards(path: str | os.PathLike[str]) -> dict[str, StoredTensor]:
-    """Open a safetensors file, or a folder of them, and read no values yet."""
+    """Open a safetensors file, or a folder with those of one model, and read no values yet."""
+    path = Path(path).expanduser()
+    listed = _weight_map(path) if path.is_dir() else {}
+    shards = sorted({path / name for name in listed.values()}) or _shards_at(path)
     tensors: dict[str, StoredTensor] = {}
     homes: dict[str, Path] = {}
-    for shard in _shards_at(Path(path).expanduser()):
+    for shard in shards:
         for name, tensor in _read_shard(shard).items():
             if homes.setdefault(name, shard) != shard:
-                raise ArgumentError(
+                raise EncodingError(
                     f"{name!r} is in both {homes[name]} and {shard}; keep one model in a folder"
                 )
             tensors[name] = tensor
+    if missing := sorted(listed.keys() - tensors.keys()):
+        raise EncodingError(
+            f"the index in {path} lists {missing[0]!r}, which no shard has; save the model again"
+        )
     return tensors
 
 
-def _shards_at(path: Path) -> list[Path]:
+def _weight_map(folder: Path) -> dict[str, str]:
     """An index says which files count, since a folder may hold the model in a second form."""
-    if not path.is_dir():
-        return [path]
-    indexes = _visible(path, "*.safetensors.index.json")
-    if len(indexes) > 1:
-        raise ArgumentError(f"{path} has the indexes of {len(indexes)} models; keep one")
+    indexes = _visible(folder, "*.safetensors.index.json")
+    if not indexes:
+        return {}
     try:
-        names = {name for each in indexes for name in _weight_map(each).values()}
-        shards = sorted(path / name for name in names) or _visible(path, "*.safetensors")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        raise ArgumentError(f"{indexes[0]} has no weight_map of files; mend or remove it") from None
+        listed = dict(json.loads(indexes[0].read_bytes())["weight_map"])
+        files = {folder / name for name in listed.values()}
+    except (OSError, ValueError, LookupError, TypeError):
+        raise EncodingError(f"{indexes[0]} has no weight_map of files; mend or remove it") from None
+    unsharded = folder / indexes[0].name.removesuffix(".index.json")
+    if rivals := indexes[1:] + [unsharded] * (unsharded.exists() and unsharded not in files):
+        raise _two_models(indexes[0], rivals[0])
+    return listed
+
+
+def _shards_at(path: Path) -> list[Path]:
+    """With no index, the files' names tell whether they are all of one model."""
+    shards = _visible(path, "*.safetensors") if path.is_dir() else [path]
     if not shards:
-        raise ArgumentError(f"{path} has no .safetensors file; save the model there first")
+        raise EncodingError(f"{path} has no .safetensors file; save the model there first")
+    for shard in shards if path.is_dir() else ():
+        if found := _ONE_OF_MANY.fullmatch(shard.name):
+            family = [each for each in shards if _family_of(each) == _family_of(shard)]
+            if len(family) < int(found[3]):
+                raise EncodingError(
+                    f"{path} has only {len(family)} of the {int(found[3])} shards that "
+                    f"{shard.name} is one of; fetch the rest"
+                )
+        else:
+            family = [shard] if shard.name in _WHOLE_MODELS else shards
+        if others := [each for each in shards if each not in family]:
+            raise _two_models(shard, others[0])
+        if found:
+            break
     return shards
+
+
+def _family_of(shard: Path) -> tuple[str, ...] | None:
+    found = _ONE_OF_MANY.fullmatch(shard.name)
+    return found.group(1, 3) if found else None
+
+
+def _two_models(one: Path, other: Path) -> EncodingError:
+    return EncodingError(
+        f"{one} and {other.name} seem to be of two models; keep one in the folder, or name its file"
+    )
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
-
-
-def _weight_map(index: Path) -> dict[str, str]:
-    return dict(json.loads(index.read_bytes())["weight_map"])
 
 
 def _read_shard(path: Path) -> dict[str, StoredTensor]:
@@ -75,18 +115,18 @@ def _read_shard(path: Path) -> dict[str, StoredTensor]:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             forms = {name: (each.get_shape(), each.get_dtype()) for name, each in slices.items()}
     except StoreError as error:
-        raise ArgumentError(str(error)) from None
+        raise EncodingError(f"{str(error).partition(';')[0]}; check the path") from None
     except (safetensors.SafetensorError, OSError) as error:
-        raise ArgumentError(
-            f"{path} is not a safetensors file ({error}); "
-            "write one with safetensors.torch.save_file({name: tensor.contiguous().clone() "
+        raise EncodingError(
+            f"{path} is not a safetensors file ({error}); if it is cut short or a Git LFS "
+            "pointer, fetch it again, or else write one with safetensors.torch.save_file({name: tensor.contiguous().clone() "
             "for name, tensor in model.state_dict().items()}, path)"
         ) from None
     # The library has checked that the tensors follow the header with no gap.
     tensors, offset = {}, 8 + int.from_bytes(blob.read(0, 8), "little")
     for name, (shape, dtype) in forms.items():
         if dtype not in _DTYPES:
-            raise ArgumentError(f"{name!r} in {path} has the dtype {dtype}; dequantize it first")
+            raise EncodingError(f"{name!r} in {path} has the dtype {dtype}; dequantize it first")
         tensors[name] = StoredTensor(blob, offset, tuple(shape), _DTYPES[dtype])
         offset += tensors[name].numel() * _DTYPES[dtype].itemsize
     return tensors

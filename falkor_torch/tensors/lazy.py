@@ -28,7 +28,7 @@ class LazyTensor(ABC):
         self.shape = shape
         self.dtype = dtype
         self.device = device or torch.device("cpu")
-        self.is_cpu, self.is_cuda = self.device.type == "cpu", self.device.type == "cuda"
+        self.is_cuda = self.device.type == "cuda"
 
     def numel(self) -> int:
         """Count the elements."""

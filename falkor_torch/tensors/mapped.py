@@ -4,17 +4,19 @@
 not do.
 """
 
+import contextlib
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from typing_extensions import override
 
 from falkor_torch.storage.blobs import FileBlob
-from falkor_torch.tensors.dtensors import Placing, dtensors_in, is_dtensor, local_of
+from falkor_torch.tensors.dtensors import Placing, dtensors_in, is_dtensor, local_of, may_exist
 from falkor_torch.tensors.lazy import LazyTensor, Source, elements_of
 from falkor_torch.tensors.stored import StoredTensor
 
@@ -24,14 +26,13 @@ if TYPE_CHECKING:
 _BLOCK_BYTES = 2**23
 _SPAN_BYTES = 2**21  # the most that the system maps at a touch
 _SPANS_KEPT = 4
-_COMPARED_BYTES = 2**18  # which stay in the cache
+_MADV_PAGEOUT = 21  # of Linux, which Python has no name for
 
 
 class FileMapping:
     """A file as private memory: what is written to that never reaches the file."""
 
     def __init__(self, file: FileBlob) -> None:
-        self._file = file
         self._map = file.map(mmap.ACCESS_COPY)
         self._bytes = np.frombuffer(self._map, np.uint8)
         self._used: set[int] = set()
@@ -45,23 +46,15 @@ class FileMapping:
         return mapped
 
     def release(self, used: Tensor) -> None:
-        """Soon give back the pages around a tensor, unless they hold what the file does not."""
+        """Soon give back the pages around a tensor. Any that were written keep what they hold."""
         first = used.data_ptr() - self._bytes.ctypes.data
         if used.is_cpu and 0 <= first < len(self._bytes):
-            end = min(first + used.nbytes, len(self._bytes))
-            self._used.update(range(first - first % _SPAN_BYTES, end, _SPAN_BYTES))
-        if len(self._used) > _SPANS_KEPT:
+            self._used.update(range(first - first % _SPAN_BYTES, first + used.nbytes, _SPAN_BYTES))
+        if len(self._used) > _SPANS_KEPT:  # as the next small tensor is often in the same
             spans, self._used = self._used, set()
-            for start in filter(self._is_unchanged, spans):
-                self._map.madvise(mmap.MADV_DONTNEED, start, _SPAN_BYTES)
-
-    def _is_unchanged(self, start: int) -> bool:
-        span = self._bytes[start:][:_SPAN_BYTES]
-        for offset in range(0, len(span), _COMPARED_BYTES):
-            mine = span[offset:][:_COMPARED_BYTES]
-            if not np.array_equal(mine, self._file.read(start + offset, len(mine))):
-                return False
-        return True
+            with contextlib.suppress(OSError):  # they then stay until the system wants them
+                for start in spans:
+                    self._map.madvise(_MADV_PAGEOUT, start, _SPAN_BYTES)
 
 
 class LoadableTensor(Tensor):
@@ -82,19 +75,21 @@ class LoadableTensor(Tensor):
     def __torch_function__(
         cls,
         func: Callable[..., object],
-        types: object,
+        types: Collection[type],
         args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
         with torch._C.DisableTorchFunctionSubclass():
             if func is Tensor.copy_ and len(args) > 1 and _try_to_load(args[0], args[1]):
                 return args[0]
-            if func is Tensor.detach:  # nn.Parameter wants the type kept, so both become plain
-                vars(args[0]).pop("mapping", None)
-                args[0].__class__ = Tensor
+            if func is Tensor.detach:
+                return _detached(args[0])
             for dtensor in dtensors_in(args)[:1]:
                 args = [_placed_like(dtensor, each) for each in args]
-            return func(*args, **(kwargs or {}))
+            if all(issubclass(kind, LoadableTensor) or kind is Tensor for kind in types):
+                return func(*args, **(kwargs or {}))
+            args, kwargs = tree_map_only(LoadableTensor, _as_plain, (args, kwargs or {}))
+        return func(*args, **(kwargs or {}))  # for the other subclass to handle
 
     def reader(self) -> Source:
         """Return the form in which it is read by range."""
@@ -106,11 +101,15 @@ class LoadableTensor(Tensor):
 
     @override
     def __deepcopy__(self, memo: object) -> Tensor:
-        return self.plain.clone()
+        return loadable(self.plain.clone()).requires_grad_(self.requires_grad)
+
+    @override
+    def __format__(self, format_spec: str) -> str:
+        return format(self.plain, format_spec)
 
     @override
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self.plain.__reduce_ex__(protocol)
+        return self.plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
 class MappedTensor(LoadableTensor):
@@ -145,6 +144,27 @@ class MappedReader(LazyTensor):
         copy = view.clone()
         self._mapping.release(view)
         return copy
+
+
+def loadable(tensor: Tensor) -> Tensor:
+    """Return a plain tensor as it is, unless this process may have a sharded model to load it."""
+    return tensor.as_subclass(LoadableTensor) if may_exist() else tensor
+
+
+def _detached(tensor: LoadableTensor) -> Tensor:
+    """nn.Parameter wants the type kept. So both become plain, if no DTensor can need more."""
+    if may_exist():
+        copy = tensor.plain.as_subclass(type(tensor))
+        if isinstance(tensor, MappedTensor):
+            vars(copy)["mapping"] = tensor.mapping
+        return copy
+    vars(tensor).pop("mapping", None)
+    tensor.__class__ = Tensor  # type: ignore[assignment]
+    return tensor.detach()
+
+
+def _as_plain(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Tensor)
 
 
 def _try_to_load(target: object, source: object) -> bool:

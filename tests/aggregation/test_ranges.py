@@ -153,6 +153,25 @@ def test_a_wrong_word_in_any_section_gives_no_mean(data):
         federation.job.output.ask(federation.servers, total)()
 
 
+def test_under_privacy_a_damaged_section_is_not_blamed_on_the_noise():
+    federation = Federation({"w": torch.zeros(50).half()}, 2, privacy=PRIVACY)
+    total = federation.total(federation.uploads())
+    total.words[0] ^= 1 << 60
+    with pytest.raises(ft.IntegrityError):
+        federation.job.output.ask(federation.servers, total)()
+
+
+def test_a_long_complex_entry_is_measured_against_a_start_in_a_file(monkeypatch):
+    monkeypatch.setattr(sections, "SECTION_WORDS", 100_000)
+    start, update = (
+        {"z": torch.randn(40_000, dtype=torch.complex64), "w": torch.randn(30_000)}
+        for _ in range(2)
+    )
+    federation = Federation(start, 2, privacy=PRIVACY, updates="models")
+    upload = federation.clients[0].begin(federation.round(0, model=start), update)
+    assert [len(upload.chunk(index)) for index in range(2)] == [100_000, 10_004]
+
+
 def test_a_round_keeps_its_own_copy_wherever_that_lies():
     start, update = {"w": torch.full((50,), 1e9)}, {"w": torch.full((50,), 1e9 + 64)}
     federation = Federation(start, 2, encoding=ft.Encoding.compact(bound=64, max_weight=1))

@@ -19,8 +19,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import falkor_torch as ft
 from falkor_torch import mpc, wire
+from falkor_torch.aggregation.first_rank import on_first_rank
 from falkor_torch.aggregation.spending import SpentRounds
-from falkor_torch.encoding.first_rank import on_first_rank
 from falkor_torch.encoding.layout import readable
 from falkor_torch.encoding.sections import SECTION_WORDS
 from falkor_torch.network.transfers import Sending
@@ -241,7 +241,7 @@ def waiting_ranks_hear_from_the_first():
 
     beats, broadcast = [], ranks.broadcast
     with (
-        mock.patch("falkor_torch.encoding.first_rank._HEARTBEAT_SECONDS", 0.01),
+        mock.patch("falkor_torch.aggregation.first_rank._HEARTBEAT_SECONDS", 0.01),
         mock.patch.object(ranks, "broadcast", lambda *given: beats.append(broadcast(*given))),
     ):
         assert on_first_rank(ranks, "wait", wait, None) == (None if RANK else "done")
@@ -377,7 +377,7 @@ def with_a_group_one_rank_talks():
 
     full_disk = ft.StoreError("cannot write") if RANK == 2 else blobs.scratch
     with (
-        mock.patch("falkor_torch.services.ranks.scratch", side_effect=full_disk),
+        mock.patch("falkor_torch.services.party_ranks.scratch", side_effect=full_disk),
         pytest.raises(ft.StoreError, match="cannot write"),
     ):
         coordinator.result()

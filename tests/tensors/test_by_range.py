@@ -73,7 +73,7 @@ def test_a_folder_that_is_no_model_names_the_cause(tmp_path):
     index, shard = folder / "model.safetensors.index.json", folder / "model-0.safetensors"
 
     def refusal():
-        with pytest.raises(ft.ArgumentError) as caught:
+        with pytest.raises(ft.EncodingError) as caught:
             tensors_of(folder)
         return str(caught.value)
 
@@ -81,9 +81,19 @@ def test_a_folder_that_is_no_model_names_the_cause(tmp_path):
     assert "model-0.safetensors: No such file" in refusal()
     shard.write_bytes((folder / "away").read_bytes()[:-1])
     assert "model-0.safetensors is not a safetensors file" in refusal()
+    (folder / "away").rename(shard)
+    index.write_text(json.dumps({"weight_map": {"lost": shard.name}}))
+    assert "lists 'lost', which no shard has" in refusal()
+    stale = folder / "model.safetensors"
+    stale.touch()
+    assert "seem to be of two models" in refusal()
     index.write_text("[]")
     assert "has no weight_map" in refusal()
     index.unlink()
+    assert "seem to be of two models" in refusal()
+    stale = stale.rename(folder / "model-00001-of-00003.safetensors")
+    assert "only 1 of the 3 shards" in refusal()
+    stale.unlink()
     shard.write_bytes((folder / "model-1.safetensors").read_bytes())
     assert "is in both" in refusal()
     for each in folder.iterdir():
@@ -142,6 +152,18 @@ def test_a_mapped_model_is_saved_and_copied_as_plain_tensors(in_a_file):
     ):
         assert {type(tensor) for tensor in each.values()} == {torch.Tensor}
         torch.testing.assert_close(dict(each), dict(state), rtol=0, atol=0)
+
+
+def test_a_mapped_tensor_acts_as_any_other(in_a_file):
+    class Other(torch.Tensor):
+        pass
+
+    found = in_a_file[2].state_dict()
+    bias = found["0.bias"].requires_grad_()
+    assert f"{found['1.num_batches_tracked']:.1f}" == "0.0"
+    assert copy.deepcopy(bias).requires_grad
+    assert pickle.loads(pickle.dumps(bias)).requires_grad
+    assert type(torch.cat([bias, torch.ones(1).as_subclass(Other)])) is Other
 
 
 def test_a_temporary_folder_that_cannot_be_used_names_the_cure(monkeypatch, tmp_path):

@@ -50,7 +50,9 @@ class DraftMean:
         self.sections += 1
 
     def checkpoint(self) -> None:
-        """Put what is here on the disk, and then say so."""
+        """Put what is here on the disk, and then say so. A restart must not forget a refusal."""
+        if self._decoder.refusal is not None:
+            return
         self.file.sync()
         done = Checkpoint(
             cohort=self._cohort,

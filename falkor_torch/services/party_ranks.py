@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from falkor_torch import wire
+from falkor_torch.aggregation.first_rank import on_first_rank
 from falkor_torch.encoding import Model
-from falkor_torch.encoding.first_rank import on_first_rank
 from falkor_torch.errors import ArgumentError, ProtocolError, StoreError
 from falkor_torch.services.tensor_files import H, TensorFile
 from falkor_torch.storage.blobs import Blob, scratch

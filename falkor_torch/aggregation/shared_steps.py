@@ -44,7 +44,7 @@ def open_sum(job: Job, total: MaskedSum, shares: Iterable[Share]) -> Tensor:
     for share in words_of_shares(job, total, shares):
         words.add_(share)
     trailer, checksums = Trailer.of_sum([words[payload.stop :].cpu()]), ops.fold(payload.of(words))
-    if trailer != Trailer.after(payload.stop, checksums, trailer.weight, len(total.cohort)):
+    if not trailer.holds_for(payload.stop, checksums, len(total.cohort)):
         raise failed_check()
     return payload.of(words)
 

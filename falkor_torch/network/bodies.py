@@ -18,6 +18,10 @@ T = TypeVar("T")
 
 SMALL_BYTES = 2**16  # a connection's own buffers hold as much
 PIECE_BYTES = 2**18
+RECORD_BYTES = 2**14  # TLS hands over nothing of a record before it has all of it
+SLOW_FOR_SECONDS = 300  # how long a caller counts as slow, once it has crawled
+_TRIAL_SECONDS = 3
+_SLOW_BYTES_PER_SECOND = 1e6
 READ_AHEAD_BYTES = 2**19  # a stream holds twice this before it stops reading
 _BATCH_BYTES = 2**20  # a thread takes so much at a time,
 _BATCH_SECONDS = 0.1  # or what has come in so long
@@ -26,7 +30,8 @@ _BATCH_SECONDS = 0.1  # or what has come in so long
 class Pace:
     """Gives up on a transfer that stops for `idle_seconds`, or falls that far behind any rate.
 
-    Transfers may all be on one link, so each need reach only its part of the rate.
+    Transfers may all be on one link, so each need reach only its part of the rate. Bytes that
+    come in `lump`s get the time for one more at that part.
     """
 
     def __init__(
@@ -34,14 +39,16 @@ class Pace:
         idle_seconds: float,
         bytes_per_second: float | None = None,
         sharers: Callable[[], int] = lambda: 1,
+        lump: int = 0,
     ) -> None:
+        self._lump = lump
         self._idle_seconds = idle_seconds
         self._sharers = sharers
         self._least_rate = bytes_per_second
         self._now = asyncio.get_running_loop().time
         self._started = self._now()
         self._due = self._started + idle_seconds if bytes_per_second else math.inf
-        self._timeout = asyncio.timeout(idle_seconds)
+        self._timeout = asyncio.timeout(None)
         self._bytes = 0
         self._is_running = False
         self._interruption = ""
@@ -56,12 +63,18 @@ class Pace:
         """The bytes that it has moved in a second."""
         return self._bytes / self.seconds
 
+    @property
+    def is_crawling(self) -> bool:
+        """Whether it has had the time to show that it is slow."""
+        return self.seconds > _TRIAL_SECONDS and self.rate < _SLOW_BYTES_PER_SECOND
+
     def moved(self, size: int, *, queued: bool = False) -> None:
         """Note progress. Bytes that are only `queued` get the time to leave."""
         self._bytes += size
-        seconds = size * self._sharers() / self._least_rate if self._least_rate else 0
-        self._due += seconds
-        moment = min(self._due, self._now() + self._idle_seconds + queued * seconds)
+        for_a_byte = self._sharers() / self._least_rate if self._least_rate else 0
+        self._due += size * for_a_byte
+        moment = min(self._due, self._now() + self._idle_seconds + queued * size * for_a_byte)
+        moment += self._lump * for_a_byte
         if not 0 <= moment - (self._timeout.when() or 0) < _BATCH_SECONDS / 10:  # timers are dear
             self._expire_at(moment)
 
@@ -88,6 +101,7 @@ class Pace:
     async def __aenter__(self) -> Self:
         await self._timeout.__aenter__()
         self._is_running = True
+        self.moved(0)
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
@@ -183,17 +197,13 @@ def pieces(buffers: Iterable[Buffer]) -> Iterator[memoryview]:
         yield from (view[at : at + PIECE_BYTES] for at in range(0, len(view), PIECE_BYTES))
 
 
-class Budget:
+class MemoryBudget:
     """Bytes that callers take in turn. A body larger than all of it goes through alone."""
 
     def __init__(self, size: int) -> None:
         self.in_use = 0
         self._size = size
         self._queue: deque[tuple[int, asyncio.Future[None]]] = deque()
-
-    def has_room(self, size: int) -> bool:
-        """Tell whether `take` would not wait."""
-        return not self._queue and self._fits(size)
 
     async def take(self, size: int) -> None:
         """Wait for `size` bytes."""

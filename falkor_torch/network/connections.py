@@ -22,6 +22,7 @@ class _Connection:
 
     socket: socket.socket
     idle_since: float
+    draining_until: float = 0  # while a reply may still be on its way out
 
 
 class Connections:
@@ -51,7 +52,7 @@ class Connections:
             while True:
                 while len(self._open) >= self._most:
                     await asyncio.sleep(_POLL_SECONDS)
-                    self._sweep(_CROWDED_IDLE_SECONDS)
+                    self._sweep(_CROWDED_IDLE_SECONDS, spare_draining=False)
                 try:
                     accepted, _ = await loop.sock_accept(listener)
                 except OSError as error:
@@ -66,29 +67,30 @@ class Connections:
     @contextlib.contextmanager
     def in_use(self, descriptor: int) -> Iterator[None]:
         """Keep a connection open during a request."""
-        self.rest(descriptor, float("inf"))
         connection = self._open.get(descriptor)
+        if connection is not None:
+            connection.idle_since, connection.draining_until = float("inf"), 0
         try:
             yield
         finally:
-            if connection is not None and connection.idle_since == float("inf"):
+            if connection is not None:
                 connection.idle_since = time.monotonic()
 
     def rest(self, descriptor: int, seconds: float) -> None:
-        """Count a connection as idle only after `seconds`."""
+        """Give a reply `seconds` to leave, unless others want the connection: it can be resumed."""
         if connection := self._open.get(descriptor):
-            connection.idle_since = time.monotonic() + seconds
+            connection.draining_until = time.monotonic() + seconds
 
     async def _keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(self._idle_seconds / 4)
-            self._sweep(self._idle_seconds)
+            self._sweep(self._idle_seconds, spare_draining=True)
 
-    def _sweep(self, idle_seconds: float) -> None:
+    def _sweep(self, idle_seconds: float, *, spare_draining: bool) -> None:
         oldest = time.monotonic() - idle_seconds
         for descriptor, connection in list(self._open.items()):
             if connection.socket.fileno() < 0:
                 del self._open[descriptor]
-            elif connection.idle_since < oldest:
+            elif max(connection.idle_since, spare_draining * connection.draining_until) < oldest:
                 with contextlib.suppress(OSError):  # its transport sees the end, and closes it
                     connection.socket.shutdown(socket.SHUT_RDWR)

@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from typing import NamedTuple
 
-from falkor_torch.network.bodies import Pace
+from falkor_torch.network.bodies import SLOW_FOR_SECONDS, Pace
 from falkor_torch.network.refusals import BusyError
 
 _RETURN_SECONDS = 0.01  # for each caller that comes back, which costs a handshake
 _LONGEST_PAUSE_SECONDS = 999
-_TURN_SECONDS = 3
-_SLOW_BYTES_PER_SECOND = 1e6
 
 
 class Line(Enum):
@@ -25,26 +24,34 @@ class Line(Enum):
     PARTNER = auto()  # a party that the job names
 
 
+class Mover(NamedTuple):
+    """A caller, and the pace of its transfer."""
+
+    caller: bytes
+    pace: Pace
+
+
 class Lines:
     """Uploads may have half of the connections, and each other line a fifth.
 
-    A transfer can be taken up again, so one that crawls gives way to a newcomer, once it has had
-    its turn.
+    A transfer can be taken up again, so one that crawls gives way to a newcomer. Its caller then
+    waits for a free place, or the slow would do nothing but push each other out.
     """
 
     def __init__(self, connections: int) -> None:
         self._connections = connections
-        self._holders: defaultdict[Line, dict[object, Pace | None]] = defaultdict(dict)
+        self._holders: defaultdict[Line, dict[object, Mover | None]] = defaultdict(dict)
+        self._slow_until: dict[tuple[Line, bytes], float] = {}  # the earliest first
         self._booked = 0.0
 
     @contextmanager
-    def place(self, line: Line, reason: str, pace: Pace | None = None) -> Iterator[None]:
+    def place(self, line: Line, reason: str, mover: Mover | None = None) -> Iterator[None]:
         """Hold a place in a line, or tell the caller `reason` and to ask again."""
         holders, me = self._holders[line], object()
         is_full = len(holders) >= self._connections // (2 if line is Line.UPLOAD else 5)
-        if is_full and not _displace_slowest(holders):
+        if is_full and not (mover and self._make_way(line, mover.caller)):
             raise BusyError(reason, 0 if line is Line.PARTNER else self.book_return())
-        holders[me] = pace
+        holders[me] = mover
         try:
             yield
         finally:
@@ -56,15 +63,15 @@ class Lines:
         self._booked = min(max(self._booked, now) + _RETURN_SECONDS, now + _LONGEST_PAUSE_SECONDS)
         return self._booked - now
 
-
-def _displace_slowest(holders: dict[object, Pace | None]) -> bool:
-    crawling = {
-        holder: pace
-        for holder, pace in holders.items()
-        if pace and pace.seconds > _TURN_SECONDS and pace.rate < _SLOW_BYTES_PER_SECOND
-    }
-    if crawling:
-        slowest = min(crawling, key=lambda holder: crawling[holder].rate)
-        crawling[slowest].interrupt("it was slow, and others were waiting; go on with it later")
-        del holders[slowest]
-    return bool(crawling)
+    def _make_way(self, line: Line, newcomer: bytes) -> bool:
+        now, holders = time.monotonic(), self._holders[line]
+        while self._slow_until and self._slow_until[first := next(iter(self._slow_until))] < now:
+            del self._slow_until[first]
+        crawling = {key: each for key, each in holders.items() if each and each.pace.is_crawling}
+        if not crawling or (line, newcomer) in self._slow_until:
+            return False
+        key, slowest = min(crawling.items(), key=lambda item: item[1].pace.rate)
+        slowest.pace.interrupt("it was slow, and others were waiting; go on with it later")
+        self._slow_until.setdefault((line, slowest.caller), now + SLOW_FOR_SECONDS)
+        del holders[key]
+        return True

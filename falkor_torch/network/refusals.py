@@ -71,6 +71,6 @@ def error_of(status: int, text: str, retry_after: str = "") -> FalkorError:
     return _ERRORS.get(status, NetworkError if status >= 500 else ProtocolError)(printable)
 
 
-def may_pass(error: FalkorError) -> bool:
+def is_transient(error: FalkorError) -> bool:
     """Tell whether a fault lies in a link, a disk or a config, and so can be mended."""
     return isinstance(error, NetworkError | StoreError | ForbiddenError)

@@ -13,9 +13,9 @@ from aiohttp import hdrs, web
 from falkor_torch.crypto import Identity
 from falkor_torch.errors import ArgumentError, FalkorError, ProtocolError, StoreError
 from falkor_torch.network import bodies, trust
-from falkor_torch.network.bodies import SMALL_BYTES, Body, Budget, Pace
+from falkor_torch.network.bodies import SMALL_BYTES, Body, MemoryBudget, Pace
 from falkor_torch.network.connections import Connections
-from falkor_torch.network.lines import Line, Lines
+from falkor_torch.network.lines import Line, Lines, Mover
 from falkor_torch.network.refusals import BusyError, ForbiddenError, TooLongError, status_of
 from falkor_torch.wire import Buffer
 
@@ -67,7 +67,7 @@ class Service:
         self.identity = identity
         self.realm = realm
         self.limits = limits
-        self.budget = Budget(limits.memory_mb * 10**6)
+        self.budget = MemoryBudget(limits.memory_mb * 10**6)
         self.connections = Connections(limits.connections, limits.idle_seconds)
         self.app = web.Application()
         self.observe: Callable[[str, int], None] = lambda route, status: None
@@ -110,11 +110,11 @@ class Service:
             await runner.cleanup()
 
     @asynccontextmanager
-    async def transfer(self, line: Line | None = None) -> AsyncIterator[Pace]:
+    async def transfer(self, caller: bytes, line: Line | None) -> AsyncIterator[Pace]:
         """Hold a body to the least pace, and in a place of any line."""
         rate = self.limits.min_kb_per_second * 1000
-        pace = Pace(self.limits.idle_seconds, rate, lambda: self._transfers)
-        with self.lines.place(line, _CROWDED, pace) if line else nullcontext():
+        pace = Pace(self.limits.idle_seconds, rate, lambda: self._transfers, bodies.RECORD_BYTES)
+        with self.lines.place(line, _CROWDED, Mover(caller, pace)) if line else nullcontext():
             self._transfers += 1
             try:
                 async with pace:
@@ -181,7 +181,9 @@ class Call:
         self, size: int, line: Line | None = None
     ) -> AsyncIterator[tuple[Body, Pace]]:
         """Invite the body, to read inside the block. A large one takes a place in any line."""
-        async with self._service.transfer(line if size > SMALL_BYTES else None) as pace:
+        async with self._service.transfer(
+            self.caller, line if size > SMALL_BYTES else None
+        ) as pace:
             if hdrs.EXPECT in self.request.headers:
                 await self.request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                 self.request.writer.output_size = 0  # or aiohttp takes the reply for begun
@@ -224,7 +226,7 @@ class Call:
             return response
         response.content_length = size
         try:
-            async with self._service.transfer(line) as pace:
+            async with self._service.transfer(self.caller, line) as pace:
                 await response.prepare(self.request)
                 await _write_all(response, iter(buffers), pace)
         except FalkorError as error:

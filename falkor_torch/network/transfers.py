@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
@@ -60,7 +60,7 @@ class Transfer(ABC, Generic[T]):
 
     @abstractmethod
     def arrived(self) -> int:
-        """Count the bytes that are known to be at the receiver."""
+        """Count the bytes that are known to have reached the receiver."""
 
     @abstractmethod
     async def attempt(self) -> T:
@@ -93,12 +93,12 @@ class Sending(Transfer[None]):
         self._size = size
         self._read = read
         self._thread = ThreadPoolExecutor(1)  # each thread keeps memory that it has used
-        self._furthest = 0
+        self._arrived = self._offset = 0
         self._is_first = True
 
     @override
     def arrived(self) -> int:
-        return self._furthest
+        return self._arrived
 
     @override
     async def attempt(self) -> None:
@@ -107,7 +107,7 @@ class Sending(Transfer[None]):
             reply = await self._remote.request("GET", self._path, limit=OFFSET_BYTES)
             if (offset := int.from_bytes(reply, "little")) > self._size:
                 raise ProtocolError(f"{self._remote.name} claims more bytes than there are")
-            self._furthest = max(self._furthest, offset)
+            self._arrived, self._offset = self._arrived + max(offset - self._offset, 0), offset
         await self._remote.send(self._path_from(offset), self._size - offset, self._from(offset))
 
     async def _from(self, offset: int) -> AsyncIterator[memoryview]:
@@ -136,13 +136,10 @@ class Receiving(Transfer[Blob]):
         into: Blob | Callable[[int], Blob],
         limit: int,
         progress: Progress | None = None,
-        *,
-        request: Sequence[Buffer] = (),
     ) -> None:
         super().__init__(remote, path, progress)
         self._into = into
         self._limit = limit
-        self._request = request
 
     @override
     def arrived(self) -> int:
@@ -150,9 +147,9 @@ class Receiving(Transfer[Blob]):
 
     @override
     async def attempt(self) -> Blob:
-        offset, method = self.arrived(), "POST" if self._request else "GET"
+        offset = self.arrived()
         path, limit = self._path_from(offset), self._limit - offset
-        async with self._remote.reply(method, path, self._request, limit) as body:
+        async with self._remote.reply("GET", path, (), limit) as body:
             size = offset + body.size
             blob = self._into = self._into if isinstance(self._into, Blob) else self._into(size)
             self._limit = size

@@ -1,12 +1,13 @@
 """What a server does for a job that works on shares."""
 
 import asyncio
+import contextlib
 
 from aiohttp import web
 
 from falkor_torch.aggregation import MaskedSum, Server, Share
 from falkor_torch.aggregation.needs import needs_of
-from falkor_torch.errors import DropoutError
+from falkor_torch.errors import DropoutError, StoreError
 from falkor_torch.network import Peer, PeerLinks
 from falkor_torch.network.refusals import GoneError
 from falkor_torch.network.remote import Caller, Remote
@@ -45,10 +46,18 @@ class ReleaseRoutes:
             if index != server.index
         } | {len(job.servers): Peer(job.dealer, str(config.dealer))}
 
-    def check_disk(self) -> None:
-        """Refuse a round whose release this server could not store."""
+    def prepare_round(self) -> None:
+        """Delete the last round's total, and refuse a round that this server could not store."""
+        self._totals.drop_abandoned(0)
         need = needs_of(self._config.job)["server"].disk
         check_space(self._folder, need, reusable=[self._config.store, self._folder])
+
+    async def keep_tidy(self) -> None:
+        """Delete a total that the root no longer asks about, as when its round was cancelled."""
+        while True:
+            await asyncio.sleep(self._config.patience_seconds / 4)
+            with contextlib.suppress(StoreError):
+                self._totals.drop_abandoned(self._config.patience_seconds)
 
     async def check_ready(self, call: Call) -> None:
         """Spare the root from sending a total while the dealer is away."""

@@ -16,7 +16,7 @@ from falkor_torch.aggregation.roster import RosterError
 from falkor_torch.encoding.sections import TRAILER_WORDS, Section
 from falkor_torch.errors import NetworkError, ProtocolError
 from falkor_torch.network import blocking
-from falkor_torch.network.refusals import ForbiddenError
+from falkor_torch.network.refusals import ForbiddenError, GoneError
 from falkor_torch.network.remote import Caller
 from falkor_torch.network.service import Call, Handler, Reply
 from falkor_torch.services import sizes
@@ -26,7 +26,7 @@ from falkor_torch.services.logs import log
 from falkor_torch.services.messages import NO_ROUND
 from falkor_torch.services.process import Process
 from falkor_torch.services.release_routes import ReleaseRoutes
-from falkor_torch.services.routes import is_coordinator, number_in, send_buffers
+from falkor_torch.services.routes import digest_in, is_coordinator, number_in, send_buffers
 from falkor_torch.wire import Buffer, bytes_of
 
 
@@ -59,21 +59,22 @@ async def _serve(config: ServerConfig, mask_sum: distributed.MaskSum | None) -> 
         mask_sum=mask_sum,
     ) as server:
         process = Process("server", config)
-        routes = _Routes(process, server)
+        routes, work = _Routes(process, server), []
         async with Caller(config.identity, config.job.digest) as caller:
             if config.job.works_on_shares:
                 release = ReleaseRoutes(process.service, config, server, caller)
-                routes.check_disk = release.check_disk
+                routes.prepare_round = release.prepare_round
                 routes.add("GET", "/ready", release.check_ready)
                 routes.add("GET", "/releases/{attempt}/total", release.give_offset)
                 routes.add("PUT", "/releases/{attempt}/total", release.start)
                 routes.add("GET", "/releases/{attempt}", release.give_output)
-            await process.serve()
+                work.append(release.keep_tidy)
+            await process.serve(*work)
 
 
 class _Routes:
     def __init__(self, process: Process, server: Server) -> None:
-        self.check_disk: Callable[[], None] = lambda: None
+        self.prepare_round: Callable[[], None] = lambda: None
         self._service = process.service
         self._server = server
         self._sharing = BackgroundTask[Buffer]()
@@ -83,7 +84,8 @@ class _Routes:
         self.add("POST", "/enrolments", self._enrol)
         self.add("GET", "/clients", self._list_clients)
         self.add("PUT", "/rounds/{number}", self._open_round)
-        self.add("POST", "/shares", self._share)
+        self.add("PUT", "/cohort", self._commit)
+        self.add("GET", "/share", self._give_share)
 
     def add(self, method: str, path: str, handler: Handler) -> None:
         """Serve a path to the coordinator alone."""
@@ -113,7 +115,7 @@ class _Routes:
     async def _open_round(self, call: Call) -> list[Buffer]:
         """Reply with the round's ticket, and then the ids of its clients."""
         round_ = self._server.job.round(number_in(call, "number"))
-        self.check_disk()
+        self.prepare_round()
         if (published := number_in(call, "published", NO_ROUND)) != NO_ROUND:
             await asyncio.to_thread(self._server.check_has_stepped, published)
         ticket = await asyncio.to_thread(self._server.ticket, round_.number)
@@ -122,22 +124,22 @@ class _Routes:
         log.info("round %d is open to %d clients", round_.number, len(clients))
         return [ticket.value, clients.packed]
 
-    async def _share(self, call: Call) -> web.StreamResponse:
-        """The body is a cohort, and the reply a range of its share's words."""
-        job = self._server.job
+    async def _commit(self, call: Call) -> None:
+        async with call.body(sizes.cohort(self._server.job)) as body:
+            cohort = await asyncio.to_thread(Cohort.from_bytes, body)
+        if self._last_answer is None or self._last_answer[0] != cohort.digest:
+            self._last_answer = None  # first, as the keys of a large cohort take room
+            self._last_answer = cohort.digest, await asyncio.to_thread(self._server.commit, cohort)
+            log.info("answered round %d for %d clients", cohort.round.number, len(cohort))
+
+    async def _give_share(self, call: Call) -> web.StreamResponse:
+        """Reply with a range of the words of the last answer."""
+        job, cohort = self._server.job, digest_in(call, "cohort")
         start = number_in(call, "start", 0, job.words)
         longest = WINDOW_SECTIONS * job.sections[0].length + TRAILER_WORDS
         span = Section(start, number_in(call, "stop", start, min(start + longest, job.words)))
-        async with call.body(sizes.cohort(job)) as body:
-            cohort = await asyncio.to_thread(Cohort.from_bytes, body)
-        name = f"{cohort.digest.hex()} {span}"
-        self._sharing.start(name, lambda: asyncio.to_thread(self._words_of, cohort, span))
+        if self._last_answer is None or self._last_answer[0] != cohort:
+            raise GoneError("the server has restarted, or has been sent another cohort")
+        answer, name = self._last_answer[1], f"{cohort.hex()} {span}"
+        self._sharing.start(name, lambda: asyncio.to_thread(lambda: bytes_of(answer.share(span))))
         return await send_buffers(call, [await self._sharing.collect(name, call)])
-
-    def _words_of(self, cohort: Cohort, span: Section) -> Buffer:
-        last = self._last_answer
-        if last is None or last[0] != cohort.digest:
-            self._last_answer = None  # first, as the keys of a large cohort take room
-            last = self._last_answer = cohort.digest, self._server.commit(cohort)
-            log.info("answered round %d for %d clients", cohort.round.number, len(cohort))
-        return bytes_of(last[1].share(span))

@@ -5,98 +5,28 @@ Half an upload could not be taken out of a sum, so nothing is used before it is 
 
 import asyncio
 import contextlib
+import functools
 import math
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
 
-from falkor_torch import ops, wire
+from falkor_torch import wire
 from falkor_torch.aggregation import Cohort
 from falkor_torch.errors import IntegrityError, NetworkError, ProtocolError, StoreError
-from falkor_torch.network.bodies import Pace
+from falkor_torch.network.bodies import SLOW_FOR_SECONDS, Pace
 from falkor_torch.network.lines import Line
 from falkor_torch.network.refusals import BusyError
 from falkor_torch.network.service import Call
 from falkor_torch.network.transfers import OFFSET_BYTES
-from falkor_torch.ops.payload import CHECKSUMS_BYTES
 from falkor_torch.services.routes import number_in
+from falkor_torch.services.stage import Stage, Staged
 from falkor_torch.services.vector_bodies import tail_offset
 from falkor_torch.storage.blobs import FileBlob
-from falkor_torch.storage.direct import BLOCK_BYTES, CACHED_BYTES, DirectFile, joined
 from falkor_torch.storage.files import reporting_errors
 
 _ABANDONED_SECONDS = 120  # after which a body goes, if its room is wanted
 _HEX_ID = "[0-9a-f]" * 32
-
-
-class Staged(NamedTuple):
-    """A whole body's file, and the checksums of the words that it starts with."""
-
-    path: Path
-    checksums: ops.Checksums
-
-
-class _Stage:
-    """One body so far. Its file grows by whole words, so that each is checked as it comes."""
-
-    def __init__(self, path: Path, words: int, found_bytes: int = 0) -> None:
-        self.path = path
-        self.size = found_bytes - found_bytes % wire.WORD_BYTES
-        self.claimed = self.size  # with what is about to be written
-        self.is_from_before = self.size > 0
-        self.touched = time.monotonic()
-        self.checksums = ops.Checksums()
-        self._end_of_words = words * wire.WORD_BYTES
-        self._checked = 0
-        self._lock = threading.Lock()  # a write may outlast the request that began it
-
-    def writer(self, size: int) -> Callable[[list[bytes]], None]:
-        """Open the file, and return what takes the rest of a body of `size` bytes."""
-        with self._lock:
-            file, position, spare = (
-                (DirectFile if self._end_of_words else FileBlob).open(self.path, writable=True),
-                self.size,
-                b"",
-            )
-            for piece in file.pieces(self._checked, min(self.size, self._end_of_words)):
-                self._check(piece)
-
-        def write(pieces: list[bytes]) -> None:
-            nonlocal position, spare
-            data = joined([spare, *pieces])
-            end = position + len(data)
-            usable = max(
-                len(data)
-                - (
-                    0
-                    if end == size
-                    else end % (BLOCK_BYTES if end > CACHED_BYTES else wire.WORD_BYTES)
-                ),
-                0,
-            )
-            piece, spare = data[:usable], bytes(data[usable:])
-            with self._lock:
-                if position == self.size:
-                    file.write(piece, position)
-                    self._check(piece[: max(self._end_of_words - position, 0)])
-                    self.size += usable
-            position += usable
-
-        return write
-
-    def is_intact(self) -> bool:
-        """Tell whether the words have the checksums that follow them, if there are words."""
-        if not self._end_of_words:
-            return True
-        sent = FileBlob.open(self.path).read(self._end_of_words, CHECKSUMS_BYTES)
-        return self.checksums == ops.Checksums.from_bytes(sent)
-
-    def _check(self, piece: memoryview) -> None:
-        found = ops.fold(wire.words_of(piece), position=self._checked // wire.WORD_BYTES)
-        self.checksums = self.checksums.plus(found)
-        self._checked += len(piece)
 
 
 class _Turn:
@@ -111,8 +41,9 @@ class _Turn:
 class Staging:
     """A folder with at most one body of each sender, which goes by a name.
 
-    A body may grow only while all the rest of it would fit. So the last one to grow can always
-    finish, and a slow sender holds no more room than it has filled.
+    A body may grow only while all the rest of it would fit. So the furthest can always finish, and
+    a slow sender holds no more room than it has filled. Slow ones that are not the furthest must
+    also leave the room for a whole body, which a fast one may bring.
 
     Args:
         folder: It is made if need be, and what it holds is taken up again.
@@ -135,12 +66,12 @@ class Staging:
         self._room = room
         self._on_full = on_full
         self._turns: dict[bytes, _Turn] = {}
-        self._stages: dict[bytes, _Stage] = {}
+        self._stages: dict[bytes, Stage] = {}
         with reporting_errors(folder):
             folder.mkdir(mode=0o700, exist_ok=True)
             for path in set(folder.glob(f"{_HEX_ID}-*")).difference(kept):
                 self.drop(sender := bytes.fromhex(path.name.partition("-")[0]))
-                self._stages[sender] = _Stage(path, words, path.stat().st_size)
+                self._stages[sender] = Stage(path, words, path.stat().st_size)
 
     @property
     def size(self) -> int:
@@ -149,7 +80,7 @@ class Staging:
 
     def room_to_finish(self, size: int) -> int:
         """Return the room in which the furthest body could reach a size."""
-        return self.size + size - max((stage.claimed for stage in self._stages.values()), default=0)
+        return self.size + size - self._furthest()
 
     def path_of(self, sender: bytes, name: str) -> Path:
         """Return where a body lies."""
@@ -172,7 +103,7 @@ class Staging:
     ) -> AsyncIterator[Staged]:
         """Take the rest of the caller's body, for as long as `check` does not raise.
 
-        Inside the block it is whole, and may be taken over with `release`. Otherwise it stays.
+        Inside the block it is whole, and may be taken over with `hand_over`. Otherwise it stays.
         """
         offset = number_in(call, "offset")
         if offset + call.size(size) != size:
@@ -184,13 +115,17 @@ class Staging:
             check()
             stage = self._stage_from(call, name, offset)
             stage.claimed = offset
-            self._check_room(size - offset)
-            write = await asyncio.to_thread(stage.writer, size) if offset else stage.writer(size)
+            self._check_room(stage, size)
+            opening = functools.partial(stage.writer, offset, size)
+            write = await asyncio.to_thread(opening) if offset else opening()
 
             def claim(more: int) -> None:
                 check()
-                self._check_room(size - stage.claimed)
-                stage.claimed, stage.touched = stage.claimed + more, time.monotonic()
+                stage.touched = time.monotonic()
+                if turn.pace is not None and turn.pace.is_crawling:
+                    stage.slow_until = stage.touched + SLOW_FOR_SECONDS
+                self._check_room(stage, size, more)
+                stage.claimed += more
 
             async with call.arriving(size - offset, line) as (body, turn.pace):
                 await body.pour(write, claim)
@@ -221,7 +156,7 @@ class Staging:
             self.drop(sender)
             raise
 
-    def release(self, sender: bytes) -> None:
+    def hand_over(self, sender: bytes) -> None:
         """Leave a sender's file to whoever has taken it over."""
         self._stages.pop(sender, None)
 
@@ -230,6 +165,13 @@ class Staging:
         if stage := self._stages.pop(sender, None):
             with reporting_errors(self._folder):
                 stage.path.unlink(missing_ok=True)
+
+    def drop_abandoned(self, seconds: float) -> None:
+        """Delete the bodies whose senders have been away for so long."""
+        long_ago = time.monotonic() - seconds
+        for sender, stage in list(self._stages.items()):
+            if stage.touched <= long_ago and sender not in self._turns:
+                self.drop(sender)
 
     def forget(self) -> None:
         """Stop all senders, since someone else has emptied the folder."""
@@ -255,33 +197,36 @@ class Staging:
             del self._turns[call.caller]
             turn.ended.set()
 
-    def _stage_of(self, call: Call, name: str) -> _Stage | None:
+    def _stage_of(self, call: Call, name: str) -> Stage | None:
         stage = self._stages.get(call.caller)
         if stage is None or stage.path != self.path_of(call.caller, name):
             return None
         stage.touched = time.monotonic()
         return stage
 
-    def _stage_from(self, call: Call, name: str, offset: int) -> _Stage:
+    def _stage_from(self, call: Call, name: str, offset: int) -> Stage:
         if offset == 0:
             self.drop(call.caller)
-            self._stages[call.caller] = _Stage(self.path_of(call.caller, name), self._words)
+            self._stages[call.caller] = Stage(self.path_of(call.caller, name), self._words)
         stage = self._stage_of(call, name)
         if stage is None or stage.size != offset:
-            raise NetworkError(f"it does not have exactly the first {offset:,} bytes of the body")
+            raise Stage.misplaced(offset)
         return stage
 
-    def _check_room(self, wanted: int) -> None:
-        if wanted <= 0 or self.size + wanted <= self._room():
-            return
-        long_ago = time.monotonic() - _ABANDONED_SECONDS
-        for sender, stage in list(self._stages.items()):
-            if stage.touched < long_ago and sender not in self._turns:
-                self.drop(sender)
-        self._on_full()
-        raise BusyError("its room for uploads is full just now; try again", 1)
+    def _check_room(self, stage: Stage, size: int, more: int = 0) -> None:
+        wanted = size - stage.claimed
+        needed = self.size + wanted
+        if time.monotonic() < stage.slow_until and stage.claimed < self._furthest():
+            needed = self.room_to_finish(size) + more + size
+        if wanted > 0 and needed > self._room():
+            self.drop_abandoned(_ABANDONED_SECONDS)
+            self._on_full()
+            raise BusyError("its room for uploads is full just now; try again", 1)
 
-    def _check_whole(self, sender: bytes, stage: _Stage, size: int) -> None:
+    def _furthest(self) -> int:
+        return max((stage.claimed for stage in self._stages.values()), default=0)
+
+    def _check_whole(self, sender: bytes, stage: Stage, size: int) -> None:
         if stage.size == size and stage.is_intact():
             return
         self.drop(sender)

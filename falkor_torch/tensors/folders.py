@@ -119,8 +119,8 @@ def _read_shard(path: Path) -> dict[str, StoredTensor]:
     except (safetensors.SafetensorError, OSError) as error:
         raise EncodingError(
             f"{path} is not a safetensors file ({error}); if it is cut short or a Git LFS "
-            "pointer, fetch it again, or else write one with safetensors.torch.save_file({name: tensor.contiguous().clone() "
-            "for name, tensor in model.state_dict().items()}, path)"
+            "pointer, fetch it again, or else write one with safetensors.torch.save_file({name: "
+            "tensor.contiguous().clone() for name, tensor in model.state_dict().items()}, path)"
         ) from None
     # The library has checked that the tensors follow the header with no gap.
     tensors, offset = {}, 8 + int.from_bytes(blob.read(0, 8), "little")

@@ -17,7 +17,7 @@ from falkor_torch.services.funnel.events import Counted
 from falkor_torch.services.funnel.state import FunnelState
 from falkor_torch.services.funnel.store import FunnelStore
 from falkor_torch.services.messages import Plan
-from falkor_torch.services.staging import Staged
+from falkor_torch.services.stage import Staged
 from falkor_torch.services.tensor_files import FileBytes, ModelHead, TensorFile, digest_of
 from falkor_torch.storage.blobs import scratch
 from tests import oracle

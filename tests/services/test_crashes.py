@@ -93,7 +93,7 @@ def test_a_killed_server_finishes_its_round_and_answers_no_other_cohort(deploy, 
         cluster.kill("server-1")
         cluster.start("server-1")
         root, cohort = cluster.identities["root"], funnel.close().cohort.to_bytes()
-        refusal = ask(cluster, "server-1", root, "POST", "/v1/shares?start=0&stop=2", cohort)
+        refusal = ask(cluster, "server-1", root, "PUT", "/v1/cohort", cohort)
         assert "already answered" in refusal[1]
 
 

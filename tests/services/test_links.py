@@ -4,6 +4,7 @@ import contextlib
 import logging
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -148,7 +149,7 @@ def test_nor_does_the_spoilt_start_of_an_upload(deploy, tmp_path):
 
 def test_a_link_that_crawls_and_stalls_finishes_and_shows_progress(deploy, caplog, monkeypatch):
     monkeypatch.setattr(transfers, "_REPORT_SECONDS", 1e-9)
-    fields = {"limits.idle_seconds": 3}
+    fields = {"limits.idle_seconds": 3, "limits.min_kb_per_second": 10}
     cluster, clients = deploy(2, tree=LEAF, access="leaf", funnel_fields=fields)
     cluster.coordinator.open_round(MODEL, deadline=600)
     round_ = clients[0].next_round()
@@ -188,6 +189,29 @@ def test_clients_that_crawl_give_way_to_a_fast_one(deploy):
     assert_mean_of(cluster.coordinator.result(timeout=60), [0, 5, 6])
     assert "others were waiting" in cluster.log("root")
     assert held(cluster, "root") == 0
+
+
+def test_slow_clients_leave_room_for_a_fast_one(deploy):
+    fields = {"limits.staging_gb": 0, "limits.idle_seconds": 600}
+    cluster, clients = deploy(3, funnel_fields=fields)
+    cluster.coordinator.open_round(MODEL, deadline=600)
+    slow = []
+    for index, head_start in enumerate([8000, 800]):
+        body, path = body_of(upload := upload_of(cluster, index)), path_of(upload)
+        slow.append((begin(cluster, "root", clients[index].identity, "PUT", path, len(body)), body))
+        slow[-1][0].send(body[:head_start])
+    eventually(lambda: held(cluster, "root") == 8800)
+    time.sleep(3.5)  # after which they have crawled
+    (first, first_body), (second, second_body) = slow
+    first.send(first_body[8000:120_000])
+    eventually(lambda: held(cluster, "root") == 120_800)
+    second.send(second_body[800:60_000])
+    assert "room for uploads is full" in answer(second)[1]
+    take_part(clients, [2])
+    first.send(first_body[120_000:])
+    assert answer(first)[0] == 200
+    take_part(clients, [1])
+    assert_mean_of(cluster.coordinator.result(timeout=60), range(3))
 
 
 def test_a_sender_that_calls_again_takes_over_from_its_dead_connection(deploy):
@@ -287,6 +311,35 @@ def test_a_total_and_a_step_cross_a_link_that_is_cut(deploy):
     for index, client in enumerate(clients):
         assert client.submit(client.next_round(), {"w": template["w"] + index})
     assert cluster.coordinator.result(timeout=120).step["w"].unique().tolist() == [0.5]
+
+
+def test_a_cancelled_round_leaves_no_model_and_no_total(deploy, tmp_path):
+    template = {"w": torch.zeros(200_000, dtype=torch.float64)}
+    options = {"release": mpc.FedAvg(), "updates": "changes", "tree": LEAF}
+    cluster, clients = deploy(2, template, uplink="leaf", to_server=True, **options)
+    cluster.uplink.stall_after(500_000)
+    cluster.coordinator.open_round(template, deadline=600)
+    eventually(lambda: list((tmp_path / "leaf.store/incoming").iterdir()))
+    cluster.kill("leaf")
+    cluster.coordinator.cancel_round()
+    cluster.uplink.flowing.set()
+    cluster.start("leaf")
+    eventually(lambda: not list((tmp_path / "leaf.store/incoming").iterdir()))
+
+    cluster.coordinator.open_round(template, deadline=600)
+    cluster.to_server.stall_after(500_000)
+    assert all(client.submit(client.next_round(timeout=60), template) for client in clients)
+    eventually(lambda: list((tmp_path / "server-1.store.total").iterdir()))
+    cluster.coordinator.cancel_round()
+    cluster.to_server.flowing.set()
+    eventually(lambda: cluster.coordinator.status().funnels)
+
+    def is_tidy_in_a_new_round():
+        cluster.coordinator.open_round(template, deadline=600)
+        cluster.coordinator.cancel_round()
+        return not list(tmp_path.glob("*.total/*"))
+
+    eventually(is_tidy_in_a_new_round)
 
 
 def test_a_job_too_large_for_a_disk_is_refused_when_its_round_opens(deploy, tmp_path):

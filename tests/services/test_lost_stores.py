@@ -39,9 +39,7 @@ def test_the_job_goes_on_with_no_second_answer_and_no_revoked_client(deploy, tmp
     cluster.start("server-0")
     assert len(cluster.coordinator.enrolled()) == 3
     second = funnel.close().cohort.to_bytes()
-    _, text = ask(
-        cluster, "server-0", cluster.identities["root"], "POST", "/v1/shares?start=0&stop=2", second
-    )
+    _, text = ask(cluster, "server-0", cluster.identities["root"], "PUT", "/v1/cohort", second)
     assert "already answered" in text
     with pytest.raises(ft.ProtocolError, match="revoked"):
         clients[3].join()

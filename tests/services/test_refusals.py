@@ -64,7 +64,11 @@ def test_each_route_is_for_its_own_callers(deploy):
     cluster.coordinator.open_round(MODEL, deadline=600)
     client, leaf, stranger = clients[0].identity, cluster.identities["left"], ft.Identity.generate()
     for name, callers, routes in [
-        ("server-0", [client, leaf], "POST shares, POST enrolments, GET clients, PUT rounds/1"),
+        (
+            "server-0",
+            [client, leaf],
+            "PUT cohort, GET share, POST enrolments, GET clients, PUT rounds/1",
+        ),
         ("root", [client, leaf], "PUT rounds/1, POST rounds/0/close, POST rounds/0/cancel"),
         ("root", [client, leaf], "POST finish, GET clients"),
         ("root", [client], "POST reports, GET status, GET rounds/0/plan, PUT rounds/0/sum"),
@@ -92,6 +96,7 @@ def test_only_the_pinned_key_is_trusted_and_only_tls_is_spoken(deploy):
 
 def test_slow_bodies_and_idle_connections_give_way(deploy):
     limits = {"limits.staging_gb": 0, "limits.connections": 20, "limits.idle_seconds": 3}
+    limits["limits.min_kb_per_second"] = 1000
     cluster, clients = deploy(12, funnel_fields=limits)
     cluster.coordinator.open_round(MODEL, deadline=600, count=4)
     stalled, uploads = [], {index: upload_of(cluster, index) for index in range(4, 12)}

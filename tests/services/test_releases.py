@@ -42,7 +42,7 @@ def test_fedadam_counts_each_round_once_whoever_is_killed(deploy, rng):
     root, cohort = cluster.identities["root"], ft.Funnel(cluster.job.round(9)).close().cohort
     assert (
         "no server hands out"
-        in ask(cluster, "server-0", root, "POST", "/v1/shares?start=0&stop=2", cohort.to_bytes())[1]
+        in ask(cluster, "server-0", root, "PUT", "/v1/cohort", cohort.to_bytes())[1]
     )
     assert ask(cluster, "dealer", root, "GET", "/v1/links/x")[0] == 403
     assert ask(cluster, "server-0", cluster.identities["dealer"], "GET", "/v1/releases/x")[0] == 403

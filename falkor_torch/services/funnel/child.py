@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from torch import Tensor
 
 from falkor_torch.errors import FalkorError, NetworkError, StoreError
-from falkor_torch.network.refusals import BusyError, GoneError, may_pass
+from falkor_torch.network.refusals import BusyError, GoneError, is_transient
 from falkor_torch.network.remote import Caller, Remote
 from falkor_torch.network.retries import FaultLog, Patience, Policy, retry
 from falkor_torch.network.transfers import Progress, Receiving, Sending
@@ -90,13 +90,14 @@ class ChildFunnel:
         try:
             status = await self._next_status()
         except FalkorError as error:
-            self._cannot_follow |= not may_pass(error)
+            self._cannot_follow |= not is_transient(error)
             raise
         try:
             await commit(lambda: state.follow(status))
             if state.should_join(status):
                 await self._join(status)
                 await commit(lambda: state.follow(status))
+            files.discard(self._funnel.store.incoming.glob("*"))  # a model that came too late
         except (NetworkError, GoneError):  # the parent has been heard, so its link may mend
             raise
         except FalkorError:
@@ -198,7 +199,7 @@ class ChildFunnel:
         faults = FaultLog(f"the sum of round {number} has not been handed in: ")
 
         def bear(error: FalkorError) -> None:
-            if not may_pass(error) or error is self._funnel.damage:
+            if not is_transient(error) or error is self._funnel.damage:
                 raise error
             faults.note(error)
 

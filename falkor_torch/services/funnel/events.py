@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.services.funnel.receipts import Receipts
 from falkor_torch.services.messages import NO_ROUND, Phase, Plan
-from falkor_torch.services.staging import Staged
+from falkor_torch.services.stage import Staged
 
 
 class Opened(NamedTuple):

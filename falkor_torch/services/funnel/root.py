@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from falkor_torch.aggregation.client_set import ClientSet
 from falkor_torch.errors import FalkorError, ProtocolError
-from falkor_torch.network.refusals import GoneError, may_pass
+from falkor_torch.network.refusals import GoneError, is_transient
 from falkor_torch.network.retries import FaultLog, retry
 from falkor_torch.network.service import Call
 from falkor_torch.services.background import BackgroundTask
@@ -121,7 +121,7 @@ class Root:
             token=opening.token,
         )
         await self.funnel.committer.commit(lambda: state.open(plan))
-        models.release(coordinator)
+        models.hand_over(coordinator)
 
     def _lacks_model(self, models: Staging, coordinator: bytes) -> GoneError:
         models.drop(coordinator)
@@ -139,7 +139,7 @@ class Root:
             while not self._is_over(number):
                 await self._advance(number)
         except FalkorError as error:
-            if may_pass(error) and not isinstance(error, DamagedError):
+            if is_transient(error) and not isinstance(error, DamagedError):
                 raise
             await self.fail(number, str(error))
 

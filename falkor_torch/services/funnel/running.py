@@ -201,7 +201,7 @@ class RunningFunnel:
                 with contextlib.suppress(StoreError):  # the last figure then stays
                     self._staging_limit = self._measure_staging_limit()
             elif isinstance(event, Counted) and event.words is not None:
-                self.uploads.release(sender_of(event))
+                self.uploads.hand_over(sender_of(event))
         if self._shown != (stage := self._stage_of_round()):
             self._shown = stage
             if state.is_current and state.phase is not Phase.IDLE:

@@ -13,9 +13,9 @@ from falkor_torch.aggregation.ticket import TICKET_BYTES
 from falkor_torch.encoding import Section
 from falkor_torch.errors import FalkorError, NetworkError, ProtocolError
 from falkor_torch.network import Address
-from falkor_torch.network.refusals import BusyError, GoneError, may_pass
+from falkor_torch.network.refusals import BusyError, GoneError, is_transient
 from falkor_torch.network.remote import Caller, Remote
-from falkor_torch.network.retries import Policy, persist
+from falkor_torch.network.retries import Policy, persist, retry
 from falkor_torch.network.transfers import Receiving, Sending
 from falkor_torch.services import sizes
 from falkor_torch.services.funnel.kept_enrolments import KeptEnrolments
@@ -38,6 +38,7 @@ class Servers:
     ) -> None:
         self._kept = kept
         self._job = job
+        self._cohorts_sent: dict[Remote, bytes] = {}
         self._remotes = {
             server.id: Remote(caller, f"server {index}", server, address)
             for index, (server, address) in enumerate(zip(job.servers, addresses, strict=True))
@@ -72,17 +73,23 @@ class Servers:
         self, cohort: Cohort, span: Section, blobs: Sequence[Blob], note_fault: NoteFault
     ) -> None:
         """Fill a blob with a range of each server's share. Each may hold the start already."""
-        path, size = f"/shares?start={span.start}&stop={span.stop}", span.length * WORD_BYTES
-        request = cohort.to_buffers()
+        path = f"/share?cohort={cohort.digest.hex()}&start={span.start}&stop={span.stop}"
+        size, bear = span.length * WORD_BYTES, _bearing(note_fault)
 
-        async def fetch() -> None:
-            await _side_by_side(
-                Receiving(remote, path, blob, size, request=request).complete(_bearing(note_fault))
-                for remote, blob in zip(self._remotes.values(), blobs, strict=True)
-                if blob.size < size
-            )
+        async def fetch_from(remote: Remote, blob: Blob) -> None:
+            while blob.size < size:
+                if self._cohorts_sent.get(remote) != cohort.digest:
+                    await retry(lambda: remote.request("PUT", "/cohort", cohort.to_buffers()), bear)
+                    self._cohorts_sent[remote] = cohort.digest
+                try:
+                    await Receiving(remote, path, blob, size).complete(bear)
+                    return
+                except GoneError:  # it has restarted
+                    del self._cohorts_sent[remote]
 
-        await self._with_lost_enrolments(fetch)
+        await self._with_lost_enrolments(
+            lambda: _side_by_side(map(fetch_from, self._remotes.values(), blobs))
+        )
 
     async def outputs(self, cohort: Cohort, total: StoredSum, note_fault: NoteFault) -> list[Share]:
         """Have the servers work on their shares of a sum, and return what each hands out."""
@@ -111,7 +118,7 @@ class Servers:
         try:
             return await work()
         except ProtocolError as error:
-            if may_pass(error) or not await self._enrol_again(await self._list_clients()):
+            if is_transient(error) or not await self._enrol_again(await self._list_clients()):
                 raise
         return await work()
 
@@ -137,7 +144,7 @@ class Servers:
                     await persist(functools.partial(remote.request, "POST", "/enrolments", body), 0)
                     taken += 1
                 except ProtocolError as error:  # such as of a client that has been revoked
-                    if may_pass(error):
+                    if is_transient(error):
                         raise
                     await asyncio.to_thread(self._kept.forget, client, server)
             if taken > before:
@@ -168,7 +175,7 @@ def _bearing(note_fault: NoteFault) -> Policy:
     """Wait for as long as it takes for whatever can be mended."""
 
     def bear(error: FalkorError) -> None:
-        if not may_pass(error) or isinstance(error, DamagedError):
+        if not is_transient(error) or isinstance(error, DamagedError):
             raise error
         if not isinstance(error, BusyError):
             note_fault(error)

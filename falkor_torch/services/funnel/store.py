@@ -31,7 +31,7 @@ from falkor_torch.services.funnel.receipts import Receipts
 from falkor_torch.services.funnel.schema import schema
 from falkor_torch.services.funnel.sums import StoredSum
 from falkor_torch.services.messages import Phase, Plan
-from falkor_torch.services.staging import Staged
+from falkor_torch.services.stage import Staged
 from falkor_torch.storage import files, space
 from falkor_torch.storage.blobs import DamagedError
 from falkor_torch.storage.database import Database

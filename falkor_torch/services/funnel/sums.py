@@ -7,7 +7,7 @@ from torch import Tensor
 
 from falkor_torch import ops, wire
 from falkor_torch.encoding import Section
-from falkor_torch.services.staging import Staged
+from falkor_torch.services.stage import Staged
 from falkor_torch.storage.blobs import DamagedError
 from falkor_torch.storage.direct import DirectFile
 

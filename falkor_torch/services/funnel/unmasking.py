@@ -108,7 +108,7 @@ class _Unmasking:
         # The weight comes first, as the draft's head has it. A single window has it at its end.
         is_long = len(codec.sections) > WINDOW_SECTIONS
         shares = await self._fetch([codec.counts] if is_long else codec.sections, "first")
-        head = await self._funnel.on_sections(self._head, decoder, shares)
+        head = await self._funnel.on_sections(self._count_and_head, decoder, shares)
         draft = await self._funnel.on_sections(
             DraftMean, self._funnel.store, head, self._cohort, decoder
         )
@@ -131,7 +131,7 @@ class _Unmasking:
                 await asyncio.shield(decoding)  # no thread may write on after this has ended
         return draft.file
 
-    def _head(self, decoder: MeanDecoder, shares: list[ShareFile]) -> ResultHead:
+    def _count_and_head(self, decoder: MeanDecoder, shares: list[ShareFile]) -> ResultHead:
         decoder.count(self._parts(self._job.codec.counts, shares))
         return ResultHead(self._layout(), self._plan.number, len(self._cohort), decoder.weight)
 

@@ -81,12 +81,15 @@ def starts_of(job: Job, model: Mapping[str, Source]) -> Starts:
 
 def _snapshot(tensors: Mapping[str, Source], ranks: Ranks | None) -> Snapshot:
     try:
-        return snapshot(tensors)
+        copy = snapshot(tensors)
     except StoreError as error:
         if ranks is not None:  # the others raise that this one is out of step, and do not wait
             with contextlib.suppress(ProtocolError):
                 ranks.agree(f"stop ({error})")
         raise
+    if ranks is not None:
+        ranks.agree("finish a copy of the model")
+    return copy
 
 
 def _taken_from(job: Job, model: Mapping[str, Source]) -> dict[str, Source]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import socket
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self, TypeVar
@@ -19,7 +20,7 @@ T = TypeVar("T")
 SMALL_BYTES = 2**16  # a connection's own buffers hold as much
 PIECE_BYTES = 2**18
 RECORD_BYTES = 2**14  # TLS hands over nothing of a record before it has all of it
-SLOW_FOR_SECONDS = 300  # how long a caller counts as slow, once it has crawled
+_FIRST_SLOW_SECONDS, _LONGEST_SLOW_SECONDS = 10, 300
 _TRIAL_SECONDS = 3
 _SLOW_BYTES_PER_SECOND = 1e6
 READ_AHEAD_BYTES = 2**19  # a stream holds twice this before it stops reading
@@ -116,6 +117,23 @@ class Pace:
         if self._interruption or not self._least_rate:
             return self._interruption or stall
         return f"{stall}, or it moved at under {self._least_rate / 1000:g} kB/s"
+
+
+class Slowness:
+    """Whether a caller counts as slow: after one hiccup briefly, and each time twice as long."""
+
+    def __init__(self) -> None:
+        self._seconds = _FIRST_SLOW_SECONDS
+        self._until = 0.0
+
+    def __bool__(self) -> bool:
+        return time.monotonic() < self._until
+
+    def note(self) -> None:
+        """Note that it has crawled."""
+        if not self:
+            self._until = time.monotonic() + self._seconds
+            self._seconds = min(2 * self._seconds, _LONGEST_SLOW_SECONDS)
 
 
 class Body:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 
-from falkor_torch.network.bodies import SLOW_FOR_SECONDS, Pace
+from falkor_torch.network.bodies import Pace, Slowness
 from falkor_torch.network.refusals import BusyError
 
 _RETURN_SECONDS = 0.01  # for each caller that comes back, which costs a handshake
@@ -35,13 +35,13 @@ class Lines:
     """Uploads may have half of the connections, and each other line a fifth.
 
     A transfer can be taken up again, so one that crawls gives way to a newcomer. Its caller then
-    waits for a free place, or the slow would do nothing but push each other out.
+    has to wait a while, or the slow would do nothing but push each other out.
     """
 
     def __init__(self, connections: int) -> None:
         self._connections = connections
         self._holders: defaultdict[Line, dict[object, Mover | None]] = defaultdict(dict)
-        self._slow_until: dict[tuple[Line, bytes], float] = {}  # the earliest first
+        self._displaced: defaultdict[Line, dict[bytes, Slowness]] = defaultdict(dict)
         self._booked = 0.0
 
     @contextmanager
@@ -56,6 +56,8 @@ class Lines:
             yield
         finally:
             holders.pop(me, None)
+            if not holders:
+                self._displaced[line].clear()
 
     def book_return(self) -> float:
         """Return the seconds to the next free moment, so that any crowd comes back at one rate."""
@@ -64,14 +66,12 @@ class Lines:
         return self._booked - now
 
     def _make_way(self, line: Line, newcomer: bytes) -> bool:
-        now, holders = time.monotonic(), self._holders[line]
-        while self._slow_until and self._slow_until[first := next(iter(self._slow_until))] < now:
-            del self._slow_until[first]
+        holders, displaced = self._holders[line], self._displaced[line]
         crawling = {key: each for key, each in holders.items() if each and each.pace.is_crawling}
-        if not crawling or (line, newcomer) in self._slow_until:
+        if not crawling or displaced.get(newcomer):
             return False
         key, slowest = min(crawling.items(), key=lambda item: item[1].pace.rate)
         slowest.pace.interrupt("it was slow, and others were waiting; go on with it later")
-        self._slow_until.setdefault((line, slowest.caller), now + SLOW_FOR_SECONDS)
+        displaced.setdefault(slowest.caller, Slowness()).note()
         del holders[key]
         return True

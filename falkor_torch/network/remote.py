@@ -17,6 +17,7 @@ from falkor_torch.network.service import PREFIX
 from falkor_torch.wire import Buffer
 
 _SILENCE_SECONDS = 60  # well above the longest that a service lets a request wait
+_LONGEST_SILENCE_SECONDS = 480
 
 
 class Caller:
@@ -51,6 +52,7 @@ class Remote:
         self.name = f"{name} at {address}"
         self._caller = caller
         self._peer = peer
+        self._silence = _SILENCE_SECONDS
         self._url = f"https://{address}{PREFIX}"
 
     async def request(
@@ -73,9 +75,15 @@ class Remote:
         async with self._exchange(method, path, sum(map(len, body)), pieces(), limit) as reply:
             yield reply
 
-    async def send(self, path: str, size: int, pieces: AsyncIterator[memoryview]) -> None:
-        """Put a body that is made as it leaves."""
-        async with self._exchange("PUT", path, size, pieces, 0):
+    async def send(
+        self, path: str, size: int, pieces: AsyncIterator[memoryview], *, ask_first: bool = False
+    ) -> None:
+        """Put a body that is made as it leaves.
+
+        With `ask_first`, even a small one follows its request apart. On a thin link the service
+        could otherwise give up on a connection before it has a whole TLS record of it.
+        """
+        async with self._exchange("PUT", path, size, pieces, 0, ask_first and size > 0):
             pass
 
     async def websocket(self, path: str, limit: int) -> aiohttp.ClientWebSocketResponse:
@@ -90,11 +98,17 @@ class Remote:
 
     @asynccontextmanager
     async def _exchange(
-        self, method: str, path: str, size: int, pieces: AsyncIterator[memoryview], limit: int
+        self,
+        method: str,
+        path: str,
+        size: int,
+        pieces: AsyncIterator[memoryview],
+        limit: int,
+        ask_first: bool = False,
     ) -> AsyncIterator[Body]:
         headers = {**self._signed(method, path), hdrs.CONTENT_LENGTH: str(size)}
-        large = size > bodies.SMALL_BYTES  # which is sent only once the service wants it
-        pace = Pace(_SILENCE_SECONDS)
+        large = ask_first or size > bodies.SMALL_BYTES  # sent only once the service wants it
+        pace = Pace(self._silence)
 
         async def stream() -> AsyncIterator[memoryview]:
             async for piece in pieces:
@@ -118,6 +132,8 @@ class Remote:
                 ) as response,
             ):
                 yield await self._body_of(response, limit, pace)
+        if large or limit > bodies.SMALL_BYTES:
+            self._silence = _SILENCE_SECONDS
 
     async def _send_once(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -145,6 +161,9 @@ class Remote:
     def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
+        except refusals.TooSlowError:  # on a crowded link, one TLS record can take that long
+            self._silence = min(2 * self._silence, _LONGEST_SILENCE_SECONDS)
+            raise
         except aiohttp.ClientConnectorCertificateError:
             raise refusals.ForbiddenError(
                 f"{self.name} does not hold the key {self._peer.id.hex()} that is pinned for it; "

@@ -108,7 +108,8 @@ class Sending(Transfer[None]):
             if (offset := int.from_bytes(reply, "little")) > self._size:
                 raise ProtocolError(f"{self._remote.name} claims more bytes than there are")
             self._arrived, self._offset = self._arrived + max(offset - self._offset, 0), offset
-        await self._remote.send(self._path_from(offset), self._size - offset, self._from(offset))
+        path, size = self._path_from(offset), self._size - offset
+        await self._remote.send(path, size, self._from(offset), ask_first=not is_first)
 
     async def _from(self, offset: int) -> AsyncIterator[memoryview]:
         while offset < self._size:

@@ -35,8 +35,9 @@ class BackgroundTask(Generic[T]):
         task = self._task if name == self._name else None
         if task is None:
             raise GoneError("the server has restarted, or has been given other work")
-        async with call.waiting("the server is still working"):
-            await asyncio.wait([task])
+        if not task.done():
+            async with call.waiting("the server is still working"):
+                await asyncio.wait([task])
         if task.cancelled():
             raise BusyError("the server has been given other work")
         if task.exception() and task is self._task:

@@ -16,7 +16,7 @@ from falkor_torch.aggregation.roster import RosterError
 from falkor_torch.encoding.sections import TRAILER_WORDS, Section
 from falkor_torch.errors import NetworkError, ProtocolError
 from falkor_torch.network import blocking
-from falkor_torch.network.refusals import ForbiddenError, GoneError
+from falkor_torch.network.refusals import ForbiddenError
 from falkor_torch.network.remote import Caller
 from falkor_torch.network.service import Call, Handler, Reply
 from falkor_torch.services import sizes
@@ -78,7 +78,7 @@ class _Routes:
         self._service = process.service
         self._server = server
         self._sharing = BackgroundTask[Buffer]()
-        self._last_answer: tuple[bytes, Answer] | None = None  # and its cohort's digest
+        self._committing = BackgroundTask[Answer]()
         self._opened = NO_ROUND
         process.gauge("round", "The last round opened since the start", lambda: self._opened)
         self.add("POST", "/enrolments", self._enrol)
@@ -127,10 +127,14 @@ class _Routes:
     async def _commit(self, call: Call) -> None:
         async with call.body(sizes.cohort(self._server.job)) as body:
             cohort = await asyncio.to_thread(Cohort.from_bytes, body)
-        if self._last_answer is None or self._last_answer[0] != cohort.digest:
-            self._last_answer = None  # first, as the keys of a large cohort take room
-            self._last_answer = cohort.digest, await asyncio.to_thread(self._server.commit, cohort)
-            log.info("answered round %d for %d clients", cohort.round.number, len(cohort))
+        name = cohort.digest.hex()
+        self._committing.start(name, lambda: asyncio.to_thread(self._answer, cohort))
+        await self._committing.collect(name, call)
+
+    def _answer(self, cohort: Cohort) -> Answer:
+        answer = self._server.commit(cohort)
+        log.info("answered round %d for %d clients", cohort.round.number, len(cohort))
+        return answer
 
     async def _give_share(self, call: Call) -> web.StreamResponse:
         """Reply with a range of the words of the last answer."""
@@ -138,8 +142,6 @@ class _Routes:
         start = number_in(call, "start", 0, job.words)
         longest = WINDOW_SECTIONS * job.sections[0].length + TRAILER_WORDS
         span = Section(start, number_in(call, "stop", start, min(start + longest, job.words)))
-        if self._last_answer is None or self._last_answer[0] != cohort:
-            raise GoneError("the server has restarted, or has been sent another cohort")
-        answer, name = self._last_answer[1], f"{cohort.hex()} {span}"
+        answer, name = await self._committing.collect(cohort.hex(), call), f"{cohort.hex()} {span}"
         self._sharing.start(name, lambda: asyncio.to_thread(lambda: bytes_of(answer.share(span))))
         return await send_buffers(call, [await self._sharing.collect(name, call)])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from falkor_torch import ops, wire
 from falkor_torch.errors import NetworkError
+from falkor_torch.network.bodies import Slowness
 from falkor_torch.ops.payload import CHECKSUMS_BYTES
 from falkor_torch.storage.blobs import FileBlob
 from falkor_torch.storage.direct import BLOCK_BYTES, CACHED_BYTES, DirectFile, joined
@@ -29,7 +30,7 @@ class Stage:
         self.claimed = self.size  # with what is about to be written
         self.is_from_before = self.size > 0
         self.touched = time.monotonic()
-        self.slow_until = 0.0
+        self.slowness = Slowness()
         self.checksums = ops.Checksums()
         self._end_of_words = words * wire.WORD_BYTES
         self._checked = 0

@@ -14,7 +14,7 @@ from pathlib import Path
 from falkor_torch import wire
 from falkor_torch.aggregation import Cohort
 from falkor_torch.errors import IntegrityError, NetworkError, ProtocolError, StoreError
-from falkor_torch.network.bodies import SLOW_FOR_SECONDS, Pace
+from falkor_torch.network.bodies import Pace
 from falkor_torch.network.lines import Line
 from falkor_torch.network.refusals import BusyError
 from falkor_torch.network.service import Call
@@ -123,7 +123,7 @@ class Staging:
                 check()
                 stage.touched = time.monotonic()
                 if turn.pace is not None and turn.pace.is_crawling:
-                    stage.slow_until = stage.touched + SLOW_FOR_SECONDS
+                    stage.slowness.note()
                 self._check_room(stage, size, more)
                 stage.claimed += more
 
@@ -170,8 +170,12 @@ class Staging:
         """Delete the bodies whose senders have been away for so long."""
         long_ago = time.monotonic() - seconds
         for sender, stage in list(self._stages.items()):
-            if stage.touched <= long_ago and sender not in self._turns:
+            if stage.touched > long_ago:
+                continue
+            if (turn := self._turns.get(sender)) is None:
                 self.drop(sender)
+            elif turn.pace is not None:  # on a dead connection, so it goes the next time
+                turn.pace.interrupt("nothing has come for long, and its room is wanted")
 
     def forget(self) -> None:
         """Stop all senders, since someone else has emptied the folder."""
@@ -216,7 +220,7 @@ class Staging:
     def _check_room(self, stage: Stage, size: int, more: int = 0) -> None:
         wanted = size - stage.claimed
         needed = self.size + wanted
-        if time.monotonic() < stage.slow_until and stage.claimed < self._furthest():
+        if stage.slowness and stage.claimed < self._furthest():
             needed = self.room_to_finish(size) + more + size
         if wanted > 0 and needed > self._room():
             self.drop_abandoned(_ABANDONED_SECONDS)

@@ -55,7 +55,8 @@ def read_shards(path: str | os.PathLike[str]) -> dict[str, StoredTensor]:
 
 def _weight_map(folder: Path) -> dict[str, str]:
     """An index says which files count, since a folder may hold the model in a second form."""
-    indexes = _visible(folder, "*.safetensors.index.json")
+    indexes = _visible(folder, "model.safetensors.index.json")
+    indexes = indexes or _visible(folder, "*.safetensors.index.json")
     if not indexes:
         return {}
     try:
@@ -98,7 +99,7 @@ def _family_of(shard: Path) -> tuple[str, ...] | None:
 
 def _two_models(one: Path, other: Path) -> EncodingError:
     return EncodingError(
-        f"{one} and {other.name} seem to be of two models; keep one in the folder, or name its file"
+        f"{one} and {other.name} seem to be of two models; keep just one in the folder"
     )
 
 

@@ -169,6 +169,16 @@ def test_a_link_that_crawls_and_stalls_finishes_and_shows_progress(deploy, caplo
     assert {each.levelno for each in shown} == {logging.INFO}
 
 
+def test_a_small_upload_crosses_a_link_too_thin_for_a_record_within_the_idle_limit(deploy):
+    template = {"w": torch.zeros(2500)}
+    fields = {"limits.idle_seconds": 2, "limits.min_kb_per_second": 0.5}
+    cluster, clients = deploy(2, template, tree=LEAF, access="leaf", funnel_fields=fields)
+    cluster.coordinator.open_round(template, deadline=600)
+    round_ = clients[0].next_round()
+    cluster.access.bytes_per_second = 4000
+    assert clients[0].submit(round_, template)
+
+
 def test_clients_that_crawl_give_way_to_a_fast_one(deploy):
     """They hold every place for uploads, and the funnel has room for only two whole ones."""
     limits = {"limits.connections": 10, "limits.staging_gb": 0, "limits.min_kb_per_second": 0.1}

@@ -61,6 +61,7 @@ def test_a_folder_of_shards_is_a_model_an_update_and_a_template(tmp_path, index)
     (start / "._model-0.safetensors").write_text("what macOS leaves behind")
     if index:
         safetensors.torch.save_file(states[0], start / "consolidated.safetensors")
+        (start / "consolidated.safetensors.index.json").write_text("{}")
     federation = ft.LocalFederation(start, 2, min_clients=2)
     result = federation.aggregate([(0, updates[0], 1), (1, str(updates[1]), 2)], model=start)
     oracle.assert_is_mean(result.mean, states[1:], [1, 2])

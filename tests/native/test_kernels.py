@@ -25,7 +25,7 @@ def mask_update(
     """Return the masked words with the trailer of their checksums. A seed pairs the floats."""
     arguments = driver, streams, tensors, weight, limit, in_place, bits, seed, starts
     words, checksums, refused = mask_range(*arguments)
-    n = len(words) - 4
+    words, n = words.copy(), len(words) - 4
     counts = [weight + 1, (n + 1) * weight + n + 2]
     words[n:] += [
         weight,

@@ -67,10 +67,8 @@ def starts_of(job: Job, model: Mapping[str, Source]) -> Starts:
     for name, _, dtype in job.layout.entries:
         if name not in taken:
             continue
-        if is_small:
-            starts[name] = _as_start(whole(taken[name]), dtype, needs_model)
-        else:
-            starts[name] = _LazyStart(taken[name], dtype, needs_model)
+        start = _Start(taken[name], dtype, needs_model)
+        starts[name] = start.copy() if is_small else start
         if needs_model and not math.isfinite(extreme(starts[name])):
             raise ArgumentError(
                 f"the round's model has a NaN or an infinity in {name!r}, as {dtype}, so no "
@@ -108,7 +106,12 @@ def _taken_from(job: Job, model: Mapping[str, Source]) -> dict[str, Source]:
     return taken
 
 
-class _LazyStart(LazyTensor):
+class _Start(LazyTensor):
+    """A model's tensor in the job's dtype.
+
+    An infinity, as in a fresh observer, would spoil any update. Unless it `is_finite`, that is 0.
+    """
+
     def __init__(self, tensor: Source, dtype: torch.dtype, is_finite: bool) -> None:
         super().__init__(tuple(tensor.shape), dtype)
         self._tensor = tensor
@@ -116,23 +119,21 @@ class _LazyStart(LazyTensor):
 
     @override
     def read(self, start: int, stop: int) -> Tensor:
-        return _as_start(elements_of(self._tensor, start, stop), self.dtype, self._is_finite)
+        return self._settled(elements_of(self._tensor, start, stop))
 
+    def copy(self) -> Tensor:
+        return self._settled(whole(self._tensor).detach())
 
-def _as_start(values: Tensor, dtype: torch.dtype, is_finite: bool) -> Tensor:
-    """An infinity, as in a fresh observer, would spoil any update. So it counts as 0."""
-    if (
-        not is_finite
-        and values.dtype is dtype
-        and dtype in _PLAIN_FLOATS
-        and values.is_contiguous()
-    ):
-        return values.detach().nan_to_num(0, 0, 0)  # the usual case, in one pass
-    start = values.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-    if not is_finite:
-        numbers = real_view(start)
-        if numbers.itemsize > 1:
-            numbers.nan_to_num_(0, 0, 0)
-        else:
-            numbers.copy_(numbers.float().nan_to_num_(0, 0, 0))
-    return start
+    def _settled(self, values: Tensor) -> Tensor:
+        is_own = not isinstance(self._tensor, Tensor)  # so nothing else refers to the values
+        if not self._is_finite and values.dtype is self.dtype and self.dtype in _PLAIN_FLOATS:
+            values = values.contiguous()  # the usual case takes one pass
+            return values.nan_to_num_(0, 0, 0) if is_own else values.nan_to_num(0, 0, 0)
+        start = values.to(self.dtype, copy=not is_own, memory_format=torch.contiguous_format)
+        if not self._is_finite:
+            numbers = real_view(start)
+            if numbers.itemsize > 1:
+                numbers.nan_to_num_(0, 0, 0)
+            else:
+                numbers.copy_(numbers.float().nan_to_num_(0, 0, 0))
+        return start

@@ -79,7 +79,10 @@ class Transfer(ABC, Generic[T]):
 
 
 class Sending(Transfer[None]):
-    """A body of `size` bytes. `read` runs in a thread, and returns some of them from an offset."""
+    """A body of `size` bytes. `read` runs in a thread, and returns some of them from an offset.
+
+    If it `is_new`, the receiver can have none of it, and is not asked at first.
+    """
 
     def __init__(
         self,
@@ -88,8 +91,11 @@ class Sending(Transfer[None]):
         size: int,
         read: Callable[[int], Buffer],
         progress: Progress | None = None,
+        *,
+        is_new: bool = False,
     ) -> None:
         super().__init__(remote, path, progress)
+        self._is_new = is_new or size <= bodies.SMALL_BYTES
         self._size = size
         self._read = read
         self._thread = ThreadPoolExecutor(1)  # each thread keeps memory that it has used
@@ -103,7 +109,7 @@ class Sending(Transfer[None]):
     @override
     async def attempt(self) -> None:
         offset, is_first, self._is_first = 0, self._is_first, False
-        if not (is_first and self._size <= bodies.SMALL_BYTES):
+        if not (is_first and self._is_new):
             reply = await self._remote.request("GET", self._path, limit=OFFSET_BYTES)
             if (offset := int.from_bytes(reply, "little")) > self._size:
                 raise ProtocolError(f"{self._remote.name} claims more bytes than there are")
@@ -112,16 +118,27 @@ class Sending(Transfer[None]):
         await self._remote.send(path, size, self._from(offset), ask_first=not is_first)
 
     async def _from(self, offset: int) -> AsyncIterator[memoryview]:
-        while offset < self._size:
-            for piece in bodies.pieces([await self._read_at(offset)]):
-                yield piece
-                offset += len(piece)
-                self._note(offset, self._size)
+        """The next bytes are made while the last ones leave."""
+        reading = self._read_at(offset)
+        try:
+            while offset < self._size:
+                data = await reading
+                reading = self._read_at(offset + len(data))
+                for piece in bodies.pieces([data]):
+                    yield piece
+                    offset += len(piece)
+                    self._note(offset, self._size)
+        finally:
+            if not reading.cancel() and not reading.cancelled():
+                reading.exception()  # which the next attempt will meet again
 
-    async def _read_at(self, offset: int) -> Buffer:
-        if self._size <= bodies.SMALL_BYTES:  # which is not worth a thread
-            return self._read(offset)
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._read, offset)
+    def _read_at(self, offset: int) -> asyncio.Future[Buffer]:
+        loop = asyncio.get_running_loop()
+        if offset < self._size and self._size > bodies.SMALL_BYTES:
+            return loop.run_in_executor(self._thread, self._read, offset)
+        done = loop.create_future()  # it is not worth a thread
+        done.set_result(self._read(offset) if offset < self._size else b"")
+        return done
 
 
 class Receiving(Transfer[Blob]):

@@ -283,7 +283,7 @@ class RemoteClient(RootConnection):
             else:
                 body = VectorBody(upload.sections, upload.chunk, upload.checksums)
                 path = f"/rounds/{number}/uploads/{query}"
-                sending = Sending(funnel, path, body.size, body.read, Progress(what))
+                sending = Sending(funnel, path, body.size, body.read, Progress(what), is_new=True)
                 await sending.complete(self._policy(caller, leaf, number, note, sending.arrived))
             return True
         except GoneError as error:

@@ -60,7 +60,7 @@ class Blob(ABC):
         return wire.words_of(self.read(start * wire.WORD_BYTES, (stop - start) * wire.WORD_BYTES))
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-        """Yield a range, a megabyte at a time."""
+        """Yield a range, to read and not to change, with at most a megabyte copied at a time."""
         stop = self.size if stop is None else stop
         for offset in range(start, stop, _PIECE_BYTES):
             yield self.read(offset, min(_PIECE_BYTES, stop - offset))
@@ -94,6 +94,10 @@ class MemoryBlob(Blob):
     @override
     def view(self) -> memoryview:
         return self._memory[: self._size]
+
+    @override
+    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        yield self.view()[start:stop]
 
 
 class FileBlob(Blob):

@@ -100,7 +100,10 @@ def test_a_gpu_encodes_the_same_words(rng):
     masks = tensors(random_streams(rng, 3))
 
     def mask(state):
-        return ft.Encoding().mask(Layout.of(update), state, masks, weight=601, max_clients=10)
+        codec = Codec(Layout.of(update), ft.Encoding(), max_clients=10)
+        return Encoder(
+            codec, codec.layout.arrange(state), masks, codec.encoding.scaling(601, 10)
+        ).whole()
 
     assert mask(moved).is_cuda
     assert torch.equal(mask(moved).cpu(), mask(update))

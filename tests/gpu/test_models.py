@@ -115,6 +115,6 @@ def test_a_flower_record(setting, state_with_bfloat16):
 def test_the_services_model(setting, state_with_bfloat16):
     for needed in ("aiohttp", "prometheus_client", "pydantic", "safetensors"):
         pytest.importorskip(needed)
-    from falkor_torch.services.tensors import Model
+    from tests.services.parties import write_model
 
-    assert_close(sent(Model(state_with_bfloat16)).state, state_with_bfloat16)
+    assert_close(write_model(state_with_bfloat16).state_dict(), state_with_bfloat16)

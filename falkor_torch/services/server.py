@@ -77,7 +77,7 @@ class _Routes:
         self.prepare_round: Callable[[], None] = lambda: None
         self._service = process.service
         self._server = server
-        self._sharing = BackgroundTask[Buffer]()
+        self._sharing = BackgroundTask[Buffer](), BackgroundTask[Buffer]()
         self._committing = BackgroundTask[Answer]()
         self._opened = NO_ROUND
         process.gauge("round", "The last round opened since the start", lambda: self._opened)
@@ -142,6 +142,22 @@ class _Routes:
         start = number_in(call, "start", 0, job.words)
         longest = WINDOW_SECTIONS * job.sections[0].length + TRAILER_WORDS
         span = Section(start, number_in(call, "stop", start, min(start + longest, job.words)))
-        answer, name = await self._committing.collect(cohort.hex(), call), f"{cohort.hex()} {span}"
-        self._sharing.start(name, lambda: asyncio.to_thread(lambda: bytes_of(answer.share(span))))
-        return await send_buffers(call, [await self._sharing.collect(name, call)])
+        answer = await self._committing.collect(cohort.hex(), call)
+        words = await self._start_sharing(answer, cohort, span).collect(
+            f"{cohort.hex()} {span}", call
+        )
+        first = span.stop // job.sections[0].length
+        following = job.sections[first : first + WINDOW_SECTIONS]
+        if following and following[0].start == span.stop:
+            self._start_sharing(answer, cohort, Section(span.stop, following[-1].stop))
+        return await send_buffers(call, [words])
+
+    def _start_sharing(
+        self, answer: Answer, cohort: bytes, span: Section
+    ) -> BackgroundTask[Buffer]:
+        """Two tasks take turns, so that one window is computed while the last one leaves."""
+        window = WINDOW_SECTIONS * self._server.job.sections[0].length
+        task = self._sharing[span.start // window % 2]
+        work = functools.partial(asyncio.to_thread, lambda: bytes_of(answer.share(span)))
+        task.start(f"{cohort.hex()} {span}", work)
+        return task

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +13,8 @@ from falkor_torch import wire
 from falkor_torch.errors import ArgumentError, ProtocolError, StoreError
 
 M = TypeVar("M", bound=wire.Message)
+
+_HUGE_BYTES = 2**30
 
 
 def load(kind: type[M], path: str | os.PathLike[str]) -> M:
@@ -68,6 +71,17 @@ def discard(paths: Iterable[Path]) -> None:
     for path in list(paths):
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def discard_without_waiting(paths: Iterable[Path]) -> None:
+    """Do the same, and let a thread free the blocks of huge ones, which can take seconds."""
+    held = contextlib.ExitStack()
+    for path in list(paths):
+        with contextlib.suppress(OSError):
+            if path.stat().st_size > _HUGE_BYTES:
+                held.enter_context(path.open("rb"))
+            path.unlink()
+    threading.Thread(target=held.close).start()
 
 
 @contextlib.contextmanager

@@ -190,7 +190,8 @@ class FunnelStore:
         files.discard(term.path for term in terms)
 
     def _delete_words(self) -> None:
-        files.discard([*self.uploads.glob("*"), *self.unmasking.glob("*")])
+        files.discard(self.unmasking.glob("*"))
+        files.discard_without_waiting(self.uploads.glob("*"))
         if not self.merges_at_once:  # for a small job, keeping their blocks saves time
             for serial in (0, 1):
                 with suppress(OSError):

@@ -24,7 +24,7 @@ _FIRST_SLOW_SECONDS, _LONGEST_SLOW_SECONDS = 10, 300
 _TRIAL_SECONDS = 3
 _SLOW_BYTES_PER_SECOND = 1e6
 READ_AHEAD_BYTES = 2**19  # a stream holds twice this before it stops reading
-_BATCH_BYTES = 2**21  # a thread takes so much at a time,
+_BATCH_BYTES = 2**20  # a thread takes so much at a time,
 _BATCH_SECONDS = 0.1  # or what has come in so long
 
 

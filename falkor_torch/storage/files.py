@@ -15,6 +15,7 @@ from falkor_torch.errors import ArgumentError, ProtocolError, StoreError
 M = TypeVar("M", bound=wire.Message)
 
 _HUGE_BYTES = 2**30
+_FREEING = "falkor-freeing"
 
 
 def load(kind: type[M], path: str | os.PathLike[str]) -> M:
@@ -75,13 +76,20 @@ def discard(paths: Iterable[Path]) -> None:
 
 def discard_without_waiting(paths: Iterable[Path]) -> None:
     """Do the same, and let a thread free the blocks of huge ones, which can take seconds."""
-    held = contextlib.ExitStack()
-    for path in list(paths):
+    held, paths = contextlib.ExitStack(), list(paths)
+    for path in paths:
         with contextlib.suppress(OSError):
             if path.stat().st_size > _HUGE_BYTES:
                 held.enter_context(path.open("rb"))
-            path.unlink()
-    threading.Thread(target=held.close).start()
+    discard(paths)
+    threading.Thread(target=held.close, name=_FREEING).start()
+
+
+def wait_until_freed() -> None:
+    """Wait until the disk counts every discarded file's blocks as free."""
+    for thread in threading.enumerate():
+        if thread.name == _FREEING and thread.is_alive():
+            thread.join()
 
 
 @contextlib.contextmanager

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from falkor_torch.errors import StoreError
-from falkor_torch.storage.files import reporting_errors
+from falkor_torch.storage.files import reporting_errors, wait_until_freed
 
 
 def usable_space(folder: Path, reusable: Iterable[Path]) -> int:
     """Return the free bytes of a folder's disk, and those that some files or folders hold now."""
+    wait_until_freed()
     with reporting_errors(folder):
         space = shutil.disk_usage(folder).free
         for path in (each for top in reusable for each in (top, *top.rglob("*"))):

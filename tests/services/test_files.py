@@ -1,7 +1,9 @@
 """Keys, jobs, configs and a funnel's store."""
 
 import contextlib
+import io
 import os
+import time
 
 import pytest
 import safetensors.torch
@@ -16,6 +18,7 @@ from falkor_torch.services.config import FunnelConfig, ServerConfig
 from falkor_torch.services.funnel.store import FunnelStore
 from falkor_torch.services.messages import Plan
 from falkor_torch.storage import files
+from falkor_torch.storage.space import usable_space
 from testbed.cluster import Cluster
 from tests.services.parties import MODEL, opened, staged, total_of, upload_of
 
@@ -168,3 +171,30 @@ def test_a_funnels_store_is_its_own_and_is_checked(cluster, tmp_path):
     os.truncate(folder / "sum-1", 80)
     with pytest.raises(ft.StoreError, match="sum-1 is damaged"):
         FunnelStore(folder, cluster.job, me)
+
+
+def test_a_huge_file_that_cannot_be_opened_is_still_discarded(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("too many open files")
+
+    path = tmp_path / "upload"
+    path.write_bytes(b"words")
+    monkeypatch.setattr(files, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(type(path), "open", refuse)
+    files.discard_without_waiting([path])
+    assert not path.exists()
+
+
+def test_space_is_measured_once_discarded_files_are_freed(tmp_path, monkeypatch):
+    class SlowToFree(io.BytesIO):
+        def close(self):
+            time.sleep(0.05)
+            super().close()
+
+    path, held = tmp_path / "upload", SlowToFree()
+    path.write_bytes(b"words")
+    monkeypatch.setattr(files, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(type(path), "open", lambda *_: held)
+    files.discard_without_waiting([path])
+    usable_space(tmp_path, [])
+    assert held.closed

@@ -220,11 +220,18 @@ class ChildFunnel:
             path = f"/rounds/{number}/empty-sum?token={token}"
             return functools.partial(retry, functools.partial(self._parent.request, "PUT", path))
 
+        loop = asyncio.get_running_loop()
+
+        def note(error: DamagedError) -> None:
+            # A read can outlast its round, whose files are then rightly gone.
+            if self._state.is_in(number, Phase.CLOSING):
+                funnel.damage = error
+
         def chunk(index: int) -> Tensor:
             try:
                 return total.chunk(index)
             except DamagedError as error:
-                funnel.damage = error
+                loop.call_soon_threadsafe(note, error)
                 raise
 
         body = VectorBody(total.sections, chunk, total.checksums, cohort.to_bytes())

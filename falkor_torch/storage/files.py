@@ -15,7 +15,7 @@ from falkor_torch.errors import ArgumentError, ProtocolError, StoreError
 M = TypeVar("M", bound=wire.Message)
 
 _HUGE_BYTES = 2**30
-_FREEING = "falkor-freeing"
+_being_freed: list[os.stat_result] = []
 
 
 def load(kind: type[M], path: str | os.PathLike[str]) -> M:
@@ -79,17 +79,18 @@ def discard_without_waiting(paths: Iterable[Path]) -> None:
     held, paths = contextlib.ExitStack(), list(paths)
     for path in paths:
         with contextlib.suppress(OSError):
-            if path.stat().st_size > _HUGE_BYTES:
+            if (status := path.stat()).st_size > _HUGE_BYTES:
+                _being_freed.append(status)
+                held.callback(_being_freed.remove, status)
                 held.enter_context(path.open("rb"))
     discard(paths)
-    threading.Thread(target=held.close, name=_FREEING).start()
+    threading.Thread(target=held.close).start()
 
 
-def wait_until_freed() -> None:
-    """Wait until the disk counts every discarded file's blocks as free."""
-    for thread in threading.enumerate():
-        if thread.name == _FREEING and thread.is_alive():
-            thread.join()
+def bytes_being_freed(folder: Path) -> int:
+    """Return what discarded files still hold of a folder's disk."""
+    disk = folder.stat().st_dev
+    return sum(each.st_blocks * 512 for each in _being_freed.copy() if each.st_dev == disk)
 
 
 @contextlib.contextmanager

@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from falkor_torch.errors import StoreError
-from falkor_torch.storage.files import reporting_errors, wait_until_freed
+from falkor_torch.storage.files import bytes_being_freed, reporting_errors
 
 
 def usable_space(folder: Path, reusable: Iterable[Path]) -> int:
     """Return the free bytes of a folder's disk, and those that some files or folders hold now."""
-    wait_until_freed()
     with reporting_errors(folder):
-        space = shutil.disk_usage(folder).free
+        space = bytes_being_freed(folder) + shutil.disk_usage(folder).free
         for path in (each for top in reusable for each in (top, *top.rglob("*"))):
             with contextlib.suppress(FileNotFoundError):
                 space += path.stat().st_blocks * 512

@@ -3,7 +3,8 @@
 import contextlib
 import io
 import os
-import time
+import threading
+import types
 
 import pytest
 import safetensors.torch
@@ -185,16 +186,22 @@ def test_a_huge_file_that_cannot_be_opened_is_still_discarded(tmp_path, monkeypa
     assert not path.exists()
 
 
-def test_space_is_measured_once_discarded_files_are_freed(tmp_path, monkeypatch):
+def test_blocks_that_are_still_being_freed_count_as_usable(tmp_path, monkeypatch):
+    may_close = threading.Event()
+
     class SlowToFree(io.BytesIO):
         def close(self):
-            time.sleep(0.05)
-            super().close()
+            may_close.wait()
 
-    path, held = tmp_path / "upload", SlowToFree()
-    path.write_bytes(b"words")
+    path = tmp_path / "upload"
+    path.write_bytes(os.urandom(2**16))
+    held, others = path.stat().st_blocks * 512, set(threading.enumerate())
     monkeypatch.setattr(files, "_HUGE_BYTES", 0)
-    monkeypatch.setattr(type(path), "open", lambda *_: held)
+    monkeypatch.setattr(type(path), "open", lambda *_: SlowToFree())
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=7))
     files.discard_without_waiting([path])
-    usable_space(tmp_path, [])
-    assert held.closed
+    during = usable_space(tmp_path, [])
+    may_close.set()
+    for thread in set(threading.enumerate()) - others:
+        thread.join()
+    assert (during, usable_space(tmp_path, [])) == (7 + held, 7)

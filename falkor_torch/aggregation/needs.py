@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from falkor_torch.aggregation.job import Job
+from falkor_torch.aggregation.windows import window_words
 from falkor_torch.storage.blobs import IN_MEMORY_BYTES
 from falkor_torch.wire import WORD_BYTES
 
 WORKING_MEMORY = 512 * 10**6  # whatever the model's size
-WINDOW_SECTIONS = 4  # of each share, which the root fetches at a time
 LEAST_STAGED = 2  # vectors, so that one can arrive while another is added up
 
 
@@ -32,7 +32,7 @@ def needs_of(job: Job, model: int | None = None) -> dict[str, Needs]:
     vector, share, result = job.words * WORD_BYTES, job.share_words * WORD_BYTES, job.layout.nbytes
     servers = len(job.servers)
     funnel_disk = (2 + LEAST_STAGED) * vector + 2 * model  # the last round's model, and the next's
-    window = WINDOW_SECTIONS * job.sections[0].length * WORD_BYTES
+    window = window_words(job) * WORD_BYTES
     root_disk = funnel_disk + 2 * result + 2 * servers * min(window, share)
     needs = {
         "client": Needs(WORKING_MEMORY, 2 * _on_disk(model), model, vector),

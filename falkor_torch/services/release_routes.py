@@ -12,13 +12,11 @@ from falkor_torch.network import Peer, PeerLinks
 from falkor_torch.network.refusals import GoneError
 from falkor_torch.network.remote import Caller, Remote
 from falkor_torch.network.service import Call, Service
-from falkor_torch.services import sizes
 from falkor_torch.services.background import BackgroundTask
 from falkor_torch.services.config import ServerConfig
 from falkor_torch.services.logs import log
-from falkor_torch.services.routes import bytes_in, digest_in, number_in, send_buffers
+from falkor_torch.services.routes import bytes_in, digest_in, send_buffers, sum_size_in
 from falkor_torch.services.staging import Staging
-from falkor_torch.services.vector_bodies import tail_offset
 from falkor_torch.storage.blobs import FileBlob
 from falkor_torch.storage.space import check_space
 from falkor_torch.wire import Buffer
@@ -71,7 +69,7 @@ class ReleaseRoutes:
         """Take a total, and begin."""
         attempt, cohort = bytes_in(call, "attempt").hex(), digest_in(call, "cohort")
         job, root = self._config.job, call.caller
-        size = number_in(call, "size", tail_offset(job.words), sizes.masked_sum(job))
+        size = sum_size_in(call, job)
         async with self._totals.receiving(call, cohort.hex(), size) as staged:
             found = await self._totals.cohort_of(root, staged, cohort)
             words = await asyncio.to_thread(FileBlob.open(staged.path).words, 0, job.words)

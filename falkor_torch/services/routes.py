@@ -10,6 +10,8 @@ from falkor_torch.aggregation.round_id import MAX_NUMBER
 from falkor_torch.errors import ProtocolError
 from falkor_torch.network.lines import Line
 from falkor_torch.network.service import Call
+from falkor_torch.services import sizes
+from falkor_torch.services.vector_bodies import tail_offset
 from falkor_torch.storage.blobs import Blob
 from falkor_torch.wire import DIGEST_BYTES, Buffer
 
@@ -35,6 +37,11 @@ def bytes_in(call: Call, name: str, size: int = _TOKEN_BYTES) -> bytes:
 def digest_in(call: Call, name: str) -> bytes:
     """Return a hash."""
     return bytes_in(call, name, DIGEST_BYTES)
+
+
+def sum_size_in(call: Call, job: Job) -> int:
+    """Return the size of the body of a masked sum."""
+    return number_in(call, "size", tail_offset(job.words), sizes.masked_sum(job))
 
 
 async def send_buffers(call: Call, buffers: Sequence[Buffer]) -> web.StreamResponse:

@@ -11,8 +11,8 @@ from torch import Tensor
 from falkor_torch import distributed, labels, ops
 from falkor_torch.aggregation import Answer, Cohort, Enrolment, Server
 from falkor_torch.aggregation.answers import LeaveNeededError
-from falkor_torch.aggregation.needs import WINDOW_SECTIONS
 from falkor_torch.aggregation.roster import RosterError
+from falkor_torch.aggregation.windows import window_from, window_words
 from falkor_torch.encoding.sections import TRAILER_WORDS, Section
 from falkor_torch.errors import NetworkError, ProtocolError
 from falkor_torch.network import blocking
@@ -140,14 +140,13 @@ class _Routes:
         """Reply with a range of the words of the last answer."""
         job, cohort = self._server.job, digest_in(call, "cohort")
         start = number_in(call, "start", 0, job.words)
-        longest = WINDOW_SECTIONS * job.sections[0].length + TRAILER_WORDS
+        longest = window_words(job) + TRAILER_WORDS
         span = Section(start, number_in(call, "stop", start, min(start + longest, job.words)))
         answer = await self._committing.collect(cohort.hex(), call)
         words = await self._start_sharing(answer, cohort, span).collect(
             f"{cohort.hex()} {span}", call
         )
-        first = span.stop // job.sections[0].length
-        following = job.sections[first : first + WINDOW_SECTIONS]
+        following = window_from(job, span.stop // job.sections[0].length)
         if following and following[0].start == span.stop:
             self._start_sharing(answer, cohort, Section(span.stop, following[-1].stop))
         return await send_buffers(call, [words])
@@ -156,8 +155,7 @@ class _Routes:
         self, answer: Answer, cohort: bytes, span: Section
     ) -> BackgroundTask[Buffer]:
         """Two tasks take turns, so that one window is computed while the last one leaves."""
-        window = WINDOW_SECTIONS * self._server.job.sections[0].length
-        task = self._sharing[span.start // window % 2]
+        task = self._sharing[span.start // window_words(self._server.job) % 2]
         work = functools.partial(asyncio.to_thread, lambda: bytes_of(answer.share(span)))
         task.start(f"{cohort.hex()} {span}", work)
         return task

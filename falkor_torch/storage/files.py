@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -13,9 +12,6 @@ from falkor_torch import wire
 from falkor_torch.errors import ArgumentError, ProtocolError, StoreError
 
 M = TypeVar("M", bound=wire.Message)
-
-_HUGE_BYTES = 2**30
-_being_freed: list[os.stat_result] = []
 
 
 def load(kind: type[M], path: str | os.PathLike[str]) -> M:
@@ -72,25 +68,6 @@ def discard(paths: Iterable[Path]) -> None:
     for path in list(paths):
         with contextlib.suppress(OSError):
             path.unlink()
-
-
-def discard_without_waiting(paths: Iterable[Path]) -> None:
-    """Do the same, and let a thread free the blocks of huge ones, which can take seconds."""
-    held, paths = contextlib.ExitStack(), list(paths)
-    for path in paths:
-        with contextlib.suppress(OSError):
-            if (status := path.stat()).st_size > _HUGE_BYTES:
-                _being_freed.append(status)
-                held.callback(_being_freed.remove, status)
-                held.enter_context(path.open("rb"))
-    discard(paths)
-    threading.Thread(target=held.close).start()
-
-
-def bytes_being_freed(folder: Path) -> int:
-    """Return what discarded files still hold of a folder's disk."""
-    disk = folder.stat().st_dev
-    return sum(each.st_blocks * 512 for each in _being_freed.copy() if each.st_dev == disk)
 
 
 @contextlib.contextmanager

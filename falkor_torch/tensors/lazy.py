@@ -46,9 +46,9 @@ Source: TypeAlias = Tensor | LazyTensor
 
 
 class Change(LazyTensor):
-    """The numbers that are encoded for a tensor: its own, or a start minus them."""
+    """The numbers of a start minus those of a tensor."""
 
-    def __init__(self, tensor: Source, start: Source | None) -> None:
+    def __init__(self, tensor: Source, start: Source) -> None:
         dtype, is_complex = tensor.dtype, tensor.dtype.is_complex
         wide = torch.float64 if dtype.is_floating_point or is_complex else torch.int64
         super().__init__((tensor.numel() * (1 + is_complex),), wide, tensor.device)
@@ -57,8 +57,6 @@ class Change(LazyTensor):
     @override
     def read(self, start: int, stop: int) -> Tensor:
         numbers = numbers_of(self._tensor, start, stop)
-        if self._start is None:
-            return numbers.to(self.dtype, copy=True)
         return change_of(numbers, numbers_of(self._start, start, stop))
 
 

@@ -18,8 +18,7 @@ from falkor_torch import cli, mpc
 from falkor_torch.services.config import FunnelConfig, ServerConfig
 from falkor_torch.services.funnel.store import FunnelStore
 from falkor_torch.services.messages import Plan
-from falkor_torch.storage import files
-from falkor_torch.storage.space import usable_space
+from falkor_torch.storage import files, space
 from testbed.cluster import Cluster
 from tests.services.parties import MODEL, opened, staged, total_of, upload_of
 
@@ -180,9 +179,9 @@ def test_a_huge_file_that_cannot_be_opened_is_still_discarded(tmp_path, monkeypa
 
     path = tmp_path / "upload"
     path.write_bytes(b"words")
-    monkeypatch.setattr(files, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(space, "_HUGE_BYTES", 0)
     monkeypatch.setattr(type(path), "open", refuse)
-    files.discard_without_waiting([path])
+    space.discard_without_waiting([path])
     assert not path.exists()
 
 
@@ -196,12 +195,12 @@ def test_blocks_that_are_still_being_freed_count_as_usable(tmp_path, monkeypatch
     path = tmp_path / "upload"
     path.write_bytes(os.urandom(2**16))
     held, others = path.stat().st_blocks * 512, set(threading.enumerate())
-    monkeypatch.setattr(files, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(space, "_HUGE_BYTES", 0)
     monkeypatch.setattr(type(path), "open", lambda *_: SlowToFree())
     monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=7))
-    files.discard_without_waiting([path])
-    during = usable_space(tmp_path, [])
+    space.discard_without_waiting([path])
+    during = space.usable_space(tmp_path, [])
     may_close.set()
     for thread in set(threading.enumerate()) - others:
         thread.join()
-    assert (during, usable_space(tmp_path, [])) == (7 + held, 7)
+    assert (during, space.usable_space(tmp_path, [])) == (7 + held, 7)

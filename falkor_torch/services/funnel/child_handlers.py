@@ -19,9 +19,9 @@ from falkor_torch.services.routes import (
     is_coordinator,
     number_in,
     send_buffers,
+    sum_size_in,
 )
 from falkor_torch.services.staging import offset_reply
-from falkor_torch.services.vector_bodies import tail_offset
 from falkor_torch.wire import Buffer
 
 
@@ -88,7 +88,7 @@ class ChildHandlers:
             reply = await self._funnel.uploads.offset(call, digest_in(call, "cohort").hex())
             if self._is_wanted(call):  # after any commit of it
                 return reply
-        return offset_reply(self._size_in(call))
+        return offset_reply(sum_size_in(call, self._funnel.job))
 
     async def _take_sum(self, call: Call) -> None:
         if not self._is_wanted(call):
@@ -102,7 +102,7 @@ class ChildHandlers:
 
         try:
             funnel.check_intact()
-            size = self._size_in(call)
+            size = sum_size_in(call, funnel.job)
             async with funnel.uploads.receiving(call, name.hex(), size, check=check) as words:
                 cohort = await funnel.uploads.cohort_of(child, words, name)
                 cohort.round.check_round(self._state.round.id, "the masked sum")
@@ -127,10 +127,6 @@ class ChildHandlers:
             raise BusyError("this funnel's report has yet to come")
         state.children.stir(child)
         return True
-
-    def _size_in(self, call: Call) -> int:
-        job = self._funnel.job
-        return number_in(call, "size", tail_offset(job.words), sizes.masked_sum(job))
 
     def _check_caller(self, call: Call) -> None:
         if call.caller not in self._funnels:

@@ -191,7 +191,7 @@ class FunnelStore:
 
     def _delete_words(self) -> None:
         files.discard(self.unmasking.glob("*"))
-        files.discard_without_waiting(self.uploads.glob("*"))
+        space.discard_without_waiting(self.uploads.glob("*"))
         if not self.merges_at_once:  # for a small job, keeping their blocks saves time
             for serial in (0, 1):
                 with suppress(OSError):

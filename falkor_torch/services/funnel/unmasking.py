@@ -14,8 +14,8 @@ from torch import Tensor
 
 from falkor_torch import ops
 from falkor_torch.aggregation import Cohort, MaskedSum, MeanDecoder, reconstruct
-from falkor_torch.aggregation.needs import WINDOW_SECTIONS
 from falkor_torch.aggregation.starts import starts_of
+from falkor_torch.aggregation.windows import WINDOW_SECTIONS, window_from
 from falkor_torch.encoding import Layout, Section
 from falkor_torch.encoding.encoder import Starts
 from falkor_torch.errors import IntegrityError
@@ -64,9 +64,8 @@ class _Unmasking:
 
     async def write_step(self) -> FileBlob:
         job, cohort = self._job, self._cohort
-        await self._funnel.on_sections(
-            self._sum.check
-        )  # a server commits to the words that it is sent
+        # A server commits to the words that it is sent.
+        await self._funnel.on_sections(self._sum.check)
         shares = await self._servers.outputs(cohort, self._sum, self._note_fault)
 
         def write() -> FileBlob:
@@ -88,9 +87,7 @@ class _Unmasking:
         try:
             return await self._decode(starts)
         except IntegrityError:
-            await self._funnel.on_sections(
-                self._sum.check
-            )  # which names the cause, if that lies here
+            await self._funnel.on_sections(self._sum.check)  # names the cause, if that lies here
             raise
 
     async def _starts(self) -> Starts:
@@ -115,7 +112,7 @@ class _Unmasking:
         progress = Progress(f"unmasking round {self._plan.number}")
 
         def decode(shares: list[ShareFile]) -> None:
-            for section in self._window(draft.sections):
+            for section in window_from(self._job, draft.sections):
                 draft.add(self._parts(section, shares))
             if draft.sections < len(codec.sections):
                 draft.checkpoint()
@@ -142,12 +139,9 @@ class _Unmasking:
             return dataclasses.replace(layout, metadata=self._plan.metadata)
         return layout
 
-    def _window(self, first: int) -> Sequence[Section]:
-        return self._job.sections[first : first + WINDOW_SECTIONS]
-
     async def _fetch_window(self, first: int) -> list[ShareFile]:
         """Two files of each server take turns."""
-        window = self._window(first)
+        window = window_from(self._job, first)
         return await self._fetch(window, str(first // WINDOW_SECTIONS % 2)) if window else []
 
     async def _fetch(self, window: Sequence[Section], name: str) -> list[ShareFile]:
